@@ -1,0 +1,1 @@
+"""The emulation and the compiled kernels behind packedarray. Nothing here is public."""

@@ -1,0 +1,87 @@
+"""Arithmetic on all the elements of a word at once, for the CPU and CUDA alike.
+
+A lane is one element's bits. The element's width must divide the word's, and a bool must be 0 or 1.
+A *flag* is a lane's highest bit, with the lane's other bits zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .builder import Value
+from .view import Element
+
+
+def repeated(field: int, period: int, width: int) -> int:
+    """``field`` once every ``period`` bits, over ``width`` bits."""
+    return sum(field << shift for shift in range(0, width, period))
+
+
+def _tops(word: Value, element: Element) -> Value:
+    return word.like(repeated(1 << element.bits - 1, element.bits, word.bits))
+
+
+def add(element: Element, a: Value, b: Value) -> Value:
+    # With the top bits cleared no carry can leave a lane. XOR then adds the top bits without a carry.
+    tops = _tops(a, element)
+    return ((a & ~tops) + (b & ~tops)) ^ ((a ^ b) & tops)
+
+
+def subtract(element: Element, a: Value, b: Value) -> Value:
+    # A top bit set in ``a`` and cleared in ``b`` absorbs the lane's borrow.
+    tops = _tops(a, element)
+    return ((a | tops) - (b & ~tops)) ^ (~(a ^ b) & tops)
+
+
+def nonzero_flags(element: Element, a: Value) -> Value:
+    # Adding 011..1 to the lower bits carries into the top bit unless they are all zero.
+    tops = _tops(a, element)
+    return (((a & ~tops) + ~tops) | a) & tops
+
+
+def less_flags(element: Element, a: Value, b: Value) -> Value:
+    # Where the top bits differ they decide. Elsewhere the borrow out of the lower bits does.
+    tops = _tops(a, element)
+    borrow = ~((a | tops) - (b & ~tops))
+    return (borrow ^ ((borrow ^ (a if element.signed else b)) & (a ^ b))) & tops
+
+
+def select(element: Element, flags: Value, if_set: Value, if_clear: Value) -> Value:
+    # 1000 - 0001 = 0111 spreads a flag over its lane.
+    mask = flags | (flags - (flags >> element.bits - 1))
+    return if_clear ^ ((if_set ^ if_clear) & mask)
+
+
+def minimum(element: Element, a: Value, b: Value) -> Value:
+    return select(element, less_flags(element, a, b), a, b)
+
+
+def maximum(element: Element, a: Value, b: Value) -> Value:
+    return select(element, less_flags(element, a, b), b, a)
+
+
+def add_neighbours(word: Value, bits: int, until: int) -> Value:
+    """Add unsigned lanes of ``bits`` bits in pairs, doubling their width, until they are ``until`` wide."""
+    while bits < until:
+        evens = repeated((1 << bits) - 1, 2 * bits, word.bits)
+        word = (word & evens) + (word >> bits & evens)
+        bits *= 2
+    return word
+
+
+# By NumPy's ufunc names. These treat every bit alike, so they hold at any width.
+BITWISE: dict[str, Callable[..., Value]] = {
+    "positive": lambda element, a: a,
+    "invert": lambda element, a: ~a,
+    "bitwise_and": lambda element, a, b: a & b,
+    "bitwise_or": lambda element, a, b: a | b,
+    "bitwise_xor": lambda element, a, b: a ^ b,
+}
+
+ARITHMETIC: dict[str, Callable[..., Value]] = {
+    "add": add,
+    "subtract": subtract,
+    "negative": lambda element, a: subtract(element, a.like(0), a),
+    "minimum": minimum,
+    "maximum": maximum,
+}

@@ -1,0 +1,154 @@
+"""The LLVM builder: behind Numba's intrinsics on the CPU and CUDA, and behind the LLVM emitter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from .builder import AtomicOp, BinaryOp, Comparison, Value
+
+_SYMBOLS = {"eq": "==", "ne": "!=", "ult": "<", "ule": "<=", "slt": "<", "sle": "<="}
+
+
+def integer_type(bits: int, lanes: int = 1) -> Any:
+    return ir.IntType(bits) if lanes == 1 else ir.VectorType(ir.IntType(bits), lanes)
+
+
+class LlvmBuilder:
+    """Emits at the position of an llvmlite ``IRBuilder``."""
+
+    def __init__(self, ir_builder: Any) -> None:
+        self.ir = ir_builder
+
+    def wrap(self, handle: Any) -> Value:
+        """An llvmlite integer, or vector of integers, as a `Value`."""
+        if isinstance(handle.type, ir.VectorType):
+            return Value(self, handle, handle.type.element.width, handle.type.count)
+        return Value(self, handle, handle.type.width)
+
+    def constant(self, value: int, bits: int, lanes: int = 1) -> Value:
+        value &= (1 << bits) - 1
+        return self.wrap(ir.Constant(integer_type(bits, lanes), value if lanes == 1 else [value] * lanes))
+
+    def binary(self, op: BinaryOp, left: Value, right: Value) -> Value:
+        if op in ("shl", "lshr", "ashr"):
+            right = right.resize(left.bits)
+        emit = getattr(self.ir, op + "_" if op in ("and", "or") else op)
+        return self.wrap(emit(left.handle, right.handle))
+
+    def invert(self, value: Value) -> Value:
+        return value ^ -1
+
+    def compare(self, op: Comparison, left: Value, right: Value) -> Value:
+        emit = self.ir.icmp_signed if op[0] == "s" else self.ir.icmp_unsigned
+        return self.wrap(emit(_SYMBOLS[op], left.handle, right.handle))
+
+    def select(self, condition: Value, if_true: Value, if_false: Value) -> Value:
+        return self.wrap(self.ir.select(condition.handle, if_true.handle, if_false.handle))
+
+    def resize(self, value: Value, bits: int, signed: bool) -> Value:
+        emit = self.ir.trunc if bits < value.bits else self.ir.sext if signed else self.ir.zext
+        return self.wrap(emit(value.handle, integer_type(bits, value.lanes)))
+
+    def when(self, condition: Value) -> AbstractContextManager[object]:
+        block: AbstractContextManager[object] = self.ir.if_then(condition.handle)
+        return block
+
+    def variable(self, initial: Value | int) -> Variable:
+        """A value that loops and branches can change. A Python integer starts a 64-bit one."""
+        value = initial if isinstance(initial, Value) else self.constant(initial, 64)
+        variable = Variable(self, self.allocate(value.handle.type))
+        variable.value = value
+        return variable
+
+    def allocate(self, llvm_type: Any) -> Any:
+        """Stack space, reserved once for the whole function."""
+        with self.ir.goto_entry_block():
+            return self.ir.alloca(llvm_type)
+
+    @contextmanager
+    def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        test, body, done = (self.ir.append_basic_block(name) for name in ("test", "body", "done"))
+        self.ir.branch(test)
+        self.ir.position_at_end(test)
+        self.ir.cbranch(condition().handle, body, done)
+        self.ir.position_at_end(body)
+        yield
+        self.ir.branch(test)
+        self.ir.position_at_end(done)
+
+    @contextmanager
+    def loop(self, start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Value]:
+        """As ``for index in range(start, stop, step)``, with a positive step."""
+        counter = self.variable(stop.like(start))
+        with self.repeat_while(lambda: counter.value < stop):
+            index = counter.value
+            yield index
+            counter.value = index + step
+
+    def call(self, name: str, result_type: Any, *arguments: Any) -> Any:
+        """Call an LLVM intrinsic or an external function on llvmlite values, declaring it if need be."""
+        module = self.ir.module
+        signature = ir.FunctionType(result_type, [argument.type for argument in arguments])
+        return self.ir.call(module.globals.get(name) or ir.Function(module, signature, name), arguments)
+
+
+@dataclass(slots=True)
+class Variable:
+    builder: LlvmBuilder
+    slot: Any
+
+    @property
+    def value(self) -> Value:
+        return self.builder.wrap(self.builder.ir.load(self.slot))
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self.builder.ir.store(value.handle, self.slot)
+
+
+@dataclass(frozen=True, slots=True)
+class LlvmMemory:
+    """The words at a pointer. ``ordering`` is LLVM's name for the atomics' memory order."""
+
+    builder: LlvmBuilder
+    pointer: Any
+    word_bits: int = 32
+    ordering: str = "acq_rel"
+
+    def address(self, index: Value) -> Any:
+        emit = self.builder.ir
+        words = emit.bitcast(self.pointer, ir.IntType(self.word_bits).as_pointer())
+        return emit.gep(words, [index.resize(64).handle])
+
+    def load(self, index: Value) -> Value:
+        return self.builder.wrap(self.builder.ir.load(self.address(index)))
+
+    def store(self, index: Value, word: Value) -> None:
+        self.builder.ir.store(word.handle, self.address(index))
+
+    def atomic(self, op: AtomicOp, index: Value, operand: Value) -> Value:
+        old = self.builder.ir.atomic_rmw(op, self.address(index), operand.handle, self.ordering)
+        return self.builder.wrap(old)
+
+    def update(self, index: Value, change: Callable[[Value], Value]) -> Value:
+        emit, address = self.builder.ir, self.address(index)
+        guess = self._first_guess(address)
+        before, attempt, done = emit.block, emit.append_basic_block("cas"), emit.append_basic_block("swapped")
+        emit.branch(attempt)
+        emit.position_at_end(attempt)
+        expected = emit.phi(guess.type)
+        new = change(self.builder.wrap(expected))
+        outcome = emit.cmpxchg(address, expected, new.handle, self.ordering, "monotonic")
+        expected.add_incoming(guess, before)
+        expected.add_incoming(emit.extract_value(outcome, 0), emit.block)
+        emit.cbranch(emit.extract_value(outcome, 1), done, attempt)
+        emit.position_at_end(done)
+        return self.builder.wrap(expected)
+
+    def _first_guess(self, address: Any) -> Any:
+        return self.builder.ir.load_atomic(address, "monotonic", self.word_bits // 8)

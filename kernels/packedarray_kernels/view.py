@@ -1,0 +1,110 @@
+"""The records that describe packed memory to every back end.
+
+Bit ``p`` of some storage is bit ``p % 32`` of its little-endian word ``p // 32``. Bits that belong to no
+element of a view may hold anything, and may belong to another thread: nothing changes or counts them.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+WORD_BITS = 32
+
+Shape: TypeAlias = tuple[int, ...]
+Overflow: TypeAlias = Literal["raise", "wrap", "saturate"]
+Store: TypeAlias = Literal["clear_set", "cas", "plain"]
+
+# "whole": each element is an aligned 8-, 16- or 32-bit unit, which a machine can store by itself.
+# "contained": each lies inside one word. "straddling": some may lie in two.
+Placement: TypeAlias = Literal["whole", "contained", "straddling"]
+
+
+class Element(NamedTuple):
+    """How the bits of one element are read. ``kind`` is NumPy's letter: i, u, b or (unpacked only) f."""
+
+    kind: str
+    bits: int
+
+    @property
+    def signed(self) -> bool:
+        return self.kind == "i"
+
+    @property
+    def boolean(self) -> bool:
+        return self.kind == "b"
+
+    @property
+    def mask(self) -> int:
+        return (1 << self.bits) - 1
+
+    @property
+    def min(self) -> int:
+        return -(1 << self.bits - 1) if self.signed else 0
+
+    @property
+    def max(self) -> int:
+        return 1 if self.boolean else self.min + self.mask
+
+    @property
+    def unpacked(self) -> Element:
+        """The narrowest machine type that holds every value."""
+        return Element(self.kind, 8 if self.boolean else max(8, 1 << (self.bits - 1).bit_length()))
+
+
+@dataclass(slots=True, eq=False)
+class View:
+    """Elements at ``offset + sum(index * strides)`` bits from the first byte of ``data``.
+
+    ``data`` is a NumPy array on the CPU and a device array on CUDA. For a packed array it is the words.
+    An ordinary array is a view too, of elements 8 to 64 bits wide. Views are never modified.
+    """
+
+    data: Any
+    element: Element
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+    writeable: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def with_layout(self, shape: Shape, strides: Shape, offset: int) -> View:
+        return View(self.data, self.element, shape, strides, offset, self.writeable)
+
+    @property
+    def placement(self) -> Placement:
+        bits = self.element.bits
+        # Within their words, elements start only at ``offset`` plus multiples of this period.
+        period = math.gcd(WORD_BITS, *(s for n, s in zip(self.shape, self.strides, strict=True) if n > 1))
+        if self.offset % period + bits > period:
+            return "straddling"
+        return "whole" if bits in (8, 16, 32) and self.offset % bits == 0 else "contained"
+
+
+def merge_axes(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    """The fewest axes that visit the same positions in the same order. One element gives no axes."""
+    lengths: list[int] = []
+    steps: list[int] = []
+    for length, stride in zip(shape, strides, strict=True):
+        if length == 1:
+            continue
+        if steps and steps[-1] == length * stride:
+            lengths[-1] *= length
+            steps[-1] = stride
+        else:
+            lengths.append(length)
+            steps.append(stride)
+    return tuple(lengths), tuple(steps)
+
+
+def shared_range(source: Element, target: Element) -> tuple[int, int]:
+    """The least and greatest value that both hold. The count of such values is always a power of two."""
+    return max(source.min, target.min), min(source.max, target.max)

@@ -1,0 +1,1 @@
+"""NumPy-like arrays of sub-word integers and bools."""

@@ -1,0 +1,138 @@
+"""Packed element types, and the rules that combine them."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from packedarray_kernels.formulas import common_element
+from packedarray_kernels.view import WORD_BITS, Element
+
+DTypeLike: TypeAlias = "DType | str | type | np.dtype[Any]"
+
+
+def numpy_dtype(element: Element) -> np.dtype[Any]:
+    """The narrowest NumPy dtype that holds an element."""
+    return np.dtype(f"{element.kind}{element.unpacked.bits // 8}")
+
+
+class DType:
+    """The type of a packed array's elements. Get one as ``pk.int4`` or ``pk.dtype("int4")``.
+
+    Attributes
+    ----------
+    name : str
+    bits : int
+        The width of an element in storage.
+    min, max : int
+        The least and greatest value.
+    kind : str
+        "i", "u" or "b", as in NumPy.
+    dtype : numpy.dtype
+        The narrowest NumPy dtype that holds every value.
+    itemsize : int
+        That dtype's size in bytes.
+
+    Examples
+    --------
+    >>> pk.int4.min, pk.int4.max, pk.int4.dtype
+    (-8, 7, dtype('int8'))
+    """
+
+    __slots__ = ("_element", "bits", "dtype", "itemsize", "kind", "max", "min", "name")
+    _element: Element
+    name: str
+    bits: int
+    min: int
+    max: int
+    kind: str
+    dtype: np.dtype[Any]
+    itemsize: int
+
+    def __new__(cls, spec: DTypeLike) -> DType:
+        return dtype(spec)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"cannot set {name}: dtypes are immutable")
+
+    def __eq__(self, other: object) -> bool:
+        # NumPy's dtypes are never equal: int4 is not int8, and Dask skips conversions between equal dtypes.
+        return self is other or (isinstance(other, str) and _BY_NAME.get(other) is self)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dtype, (self.name,)
+
+    def __repr__(self) -> str:
+        return f"packedarray.dtype({self.name!r})"
+
+    def __str__(self) -> str:
+        return self.name
+
+
+_BY_NAME: dict[str, DType] = {}
+BY_ELEMENT: dict[Element, DType] = {}
+
+
+def _define(kind: str, bits: int) -> DType:
+    element = Element(kind, bits)
+    name = "bool" if element == ("b", 1) else {"i": "int", "u": "uint", "b": "bool"}[kind] + str(bits)
+    unpacked = numpy_dtype(element)
+    made = object.__new__(DType)
+    fields = {"_element": element, "name": name, "bits": bits, "min": element.min, "max": element.max}
+    for field, value in (fields | {"kind": kind, "dtype": unpacked, "itemsize": unpacked.itemsize}).items():
+        object.__setattr__(made, field, value)
+    _BY_NAME[name] = BY_ELEMENT[element] = made
+    return made
+
+
+for _bits in range(1, WORD_BITS + 1):
+    _define("i", _bits)
+    _define("u", _bits)
+    if WORD_BITS % _bits == 0:
+        _define("b", _bits)
+_BY_NAME["bool_"] = _BY_NAME["bool1"] = _BY_NAME["bool"]
+
+_CHOICES = "use int1 to int32, uint1 to uint32, bool, or bool2, bool4, bool8, bool16 or bool32"
+
+
+def dtype(spec: DTypeLike) -> DType:
+    """The packed dtype for a name, for ``bool``, or for a NumPy or ml_dtypes dtype.
+
+    Examples
+    --------
+    >>> pk.dtype("uint12").bits
+    12
+    >>> pk.dtype(np.int16) is pk.int16
+    True
+    """
+    if isinstance(spec, DType):
+        return spec
+    if isinstance(spec, str):
+        name = spec.strip().lower()
+        code = name.lstrip("<>=|")
+        if code[:1] in ("i", "u") and code[1:].isdecimal():
+            family, count = "int" if code[0] == "i" else "uint", int(code[1:])
+            raise TypeError(
+                f"{spec!r} is ambiguous: it means {8 * count} bits to NumPy and {count} bits to MLIR; "
+                f"write the width out, as in '{family}{count}'"
+            )
+    else:
+        name = "None" if spec is None else np.dtype(spec).name
+    if name not in _BY_NAME:
+        raise TypeError(f"{name!r} is not a packed dtype: {_CHOICES}")
+    return _BY_NAME[name]
+
+
+def element_of(spec: DTypeLike) -> Element:
+    return dtype(spec)._element
+
+
+def promote(*elements: Element) -> Element:
+    """The narrowest element that holds every range. It may be wider than a word."""
+    if all(element.boolean for element in elements):
+        return min(elements)
+    return common_element(*elements)

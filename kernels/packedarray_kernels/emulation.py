@@ -116,7 +116,7 @@ ATOMIC_STEPS: dict[str, Callable[..., Value]] = {
 
 
 def atomic(memory: Memory, place: Place, element: Element, name: str, *operands: Value) -> Value:
-    """One of ``ATOMIC_STEPS`` on an element inside one word. Operands are 64 bits wide. Gives the old value."""
+    """One of ``ATOMIC_STEPS`` on an element inside one word, with 64-bit operands. Gives the old value."""
     width = memory.word_bits
     mask = operands[0].builder.constant(element.mask, width) << place.shift
 

@@ -1,0 +1,50 @@
+"""Device memory: an address space of its own, in which every access is checked."""
+
+import itertools
+import mmap
+
+# Each allocation has a slot to itself, so an overrun never lands in a neighbour. It starts just below a
+# multiple of 2^32, so that address arithmetic done in 32 bits goes wrong.
+_SLOT_BITS = 36
+_START = (1 << 32) - 256
+_POISON_LIMIT = 1 << 20
+
+
+class Fault(Exception):
+    """What a GPU would report, hang on or get silently wrong."""
+
+
+class Memory:
+    def __init__(self):
+        self._allocations = {}
+        self._slots = itertools.count(1 << 10)
+
+    def allocate(self, byte_count):
+        slot = next(self._slots)
+        if byte_count <= _POISON_LIMIT:
+            self._allocations[slot] = memoryview(bytearray(b"\xa5" * byte_count))
+        else:
+            self._allocations[slot] = memoryview(mmap.mmap(-1, byte_count))
+        return (slot << _SLOT_BITS) + _START
+
+    def free(self, address):
+        del self._allocations[address >> _SLOT_BITS]
+
+    def span(self, address, byte_count):
+        """The bytes themselves, to read or write."""
+        slot = address >> _SLOT_BITS
+        allocation, start = self._allocations.get(slot, b""), address - (slot << _SLOT_BITS) - _START
+        if start < 0 or start + byte_count > len(allocation):
+            raise Fault(f"out of bounds: {byte_count} bytes at byte {start} of {len(allocation)}")
+        return allocation[start : start + byte_count]
+
+    def read(self, address, byte_count):
+        return int.from_bytes(self._aligned(address, byte_count), "little")
+
+    def write(self, address, byte_count, value):
+        self._aligned(address, byte_count)[:] = value.to_bytes(byte_count, "little")
+
+    def _aligned(self, address, byte_count):
+        if address % byte_count:
+            raise Fault(f"misaligned: {byte_count} bytes at {address:#x}")
+        return self.span(address, byte_count)

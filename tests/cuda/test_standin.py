@@ -1,0 +1,73 @@
+"""The stand-in driver must catch what a GPU would get wrong, or passing under it would mean nothing."""
+
+import numpy as np
+import pytest
+from numba import cuda
+from numba.cuda.cudadrv.driver import CudaAPIError
+
+from tests.cuda.standin import Fault
+from tests.cuda.standin.ptx import translate
+from tests.cuda.support import Foreign
+
+pytestmark = pytest.mark.usefixtures("driver")
+
+
+@cuda.jit
+def set_at(array, index):
+    array[index] = 1
+
+
+@cuda.jit
+def count_without_atomics(counter):
+    counter[0] += 1
+
+
+def test_a_race_loses_updates_and_the_seed_decides_which(driver):
+    def count(seed):
+        driver.random.seed(seed)
+        counter = cuda.to_device(np.zeros(1, np.int32))
+        count_without_atomics[2, 64](counter)
+        return counter.copy_to_host()[0]
+
+    counts = [count(seed) for seed in range(5)]
+    assert max(counts) < 128
+    assert len(set(counts)) > 1
+    assert [count(seed) for seed in range(5)] == counts
+
+
+@pytest.mark.parametrize("index", [4, -5])
+def test_an_access_out_of_bounds_is_refused(driver, index):
+    set_at[1, 1](cuda.device_array(4, np.int32), index)
+    with pytest.raises(Fault, match="out of bounds"):
+        driver.finish()
+
+
+def test_a_misaligned_access_is_refused(driver):
+    raw = cuda.device_array(16, np.uint8)
+    set_at[1, 1](cuda.as_cuda_array(Foreign(raw[2:], shape=(2,), typestr="<i4")), 0)
+    with pytest.raises(Fault, match="misaligned"):
+        driver.finish()
+
+
+def test_a_lane_that_never_arrives_is_a_deadlock(driver):
+    @cuda.jit
+    def vote_without_lane_zero(out):
+        if cuda.laneid:
+            out[0] = cuda.any_sync(-1, out[1] > 0)
+
+    vote_without_lane_zero[1, 32](cuda.to_device(np.zeros(2, np.int32)))
+    with pytest.raises(Fault, match="deadlock"):
+        driver.finish()
+
+
+def test_an_empty_grid_is_refused():
+    with pytest.raises((CudaAPIError, ValueError)):
+        set_at[0, 1](cuda.device_array(4, np.int32), 0)
+
+
+@pytest.mark.parametrize(
+    "instruction", ["sad.u32 %r1, %r1, %r1, %r1", "add.sat.s32 %r1, %r1, %r1", "ld.shared.u32 %r1, [%r1]"]
+)
+def test_an_unknown_instruction_or_modifier_is_refused(instruction):
+    with pytest.raises(Fault, match="unknown instruction"):
+        translate(f".entry k() {{ .reg .b32 %r<2>; {instruction}; ret; }}", "k")

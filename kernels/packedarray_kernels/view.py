@@ -108,3 +108,13 @@ def merge_axes(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
 def shared_range(source: Element, target: Element) -> tuple[int, int]:
     """The least and greatest value that both hold. The count of such values is always a power of two."""
     return max(source.min, target.min), min(source.max, target.max)
+
+
+def may_repeat(view: View) -> bool:
+    """False if no two elements of the view share a bit. True if some may."""
+    reach = view.element.bits
+    for stride, length in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
+        if length > 1 and stride < reach:
+            return True
+        reach += stride * (length - 1)
+    return False

@@ -1,0 +1,49 @@
+"""One element of a view in LLVM, by its bit position: the emulation, given the right kind of word."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from . import emulation
+from .builder import Value
+from .llvm import LlvmMemory
+from .view import Element, Placement, Store
+
+
+class Access(NamedTuple):
+    """What single-element code is specialised on. Values go in and out as integers, bools too."""
+
+    element: Element
+    placement: Placement
+
+    def _locate(self, words: LlvmMemory, position: Value) -> tuple[LlvmMemory, emulation.Place]:
+        if self.placement == "whole":  # The machine stores this width itself, so no atomics are needed.
+            words = replace(words, word_bits=self.element.bits)
+        return words, emulation.locate_bit(position, self.placement == "straddling", words.word_bits)
+
+    def _widened(self, loaded: Value) -> Value:
+        return loaded.resize(64, signed=self.element.signed)
+
+    def load(self, words: LlvmMemory, position: Value) -> Value:
+        return self._widened(emulation.load(*self._locate(words, position), self.element))
+
+    def store(self, words: LlvmMemory, position: Value, value: Value, how: Store = "clear_set") -> None:
+        """``value`` is at least as wide as the element."""
+        stored = value.ne(0) if self.element.boolean else value
+        emulation.store(*self._locate(words, position), self.element, stored, how)
+
+    def atomic(self, words: LlvmMemory, position: Value, name: str, *operands: Value) -> Value:
+        place = emulation.locate_bit(position, False)
+        return self._widened(emulation.atomic(words, place, self.element, name, *operands))
+
+    def refusal(self, name: str) -> str | None:
+        """Why an atomic step cannot be done, if it cannot."""
+        if self.placement == "straddling":
+            return (
+                f"atomic.{name} needs each element inside one 32-bit word, but {self.element.bits}-bit elements "
+                "in this layout can straddle two; use a width of 1, 2, 4, 8, 16 or 32 bits, aligned to that width"
+            )
+        if self.element.boolean and name == "sub":
+            return "atomic.sub is not defined for bools; use atomic.xor or atomic.and_"
+        return None

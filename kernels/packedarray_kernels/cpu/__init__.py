@@ -1,0 +1,35 @@
+"""The CPU back end: the entry points of `backend.Backend`, and some that only the CPU has."""
+
+from . import matvec
+from .folds import fold
+from .indexed import atomic_kernel, gather, scatter, scatter_in_order, store_kernel
+from .maps import (
+    apply,
+    change_bit_order,
+    clear_then_set,
+    convert,
+    copy_rows,
+    find_nonzero,
+    fits,
+    lookup,
+    prepare,
+)
+
+__all__ = [
+    "apply",
+    "atomic_kernel",
+    "change_bit_order",
+    "clear_then_set",
+    "convert",
+    "copy_rows",
+    "find_nonzero",
+    "fits",
+    "fold",
+    "gather",
+    "lookup",
+    "matvec",
+    "prepare",
+    "scatter",
+    "scatter_in_order",
+    "store_kernel",
+]

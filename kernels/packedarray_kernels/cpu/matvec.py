@@ -1,0 +1,158 @@
+"""A packed matrix times a vector, with the matrix unpacked only in registers.
+
+Shifting a vector of words gives *planes*: every word's first element, then every word's second, and so on.
+That needs no shuffles. The other operand is put into the same order once, and padded with zeros, so whatever
+follows a row counts for nothing.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import lanewise
+from ..builder import Value
+from ..view import WORD_BITS, Element, View
+from . import codec
+from .drivers import GROUP, chunk_length
+from .fold_steps import Rows, fetch
+from .folds import fold_rows
+
+MAX_INTEGER_BITS = 8
+MAX_FLOAT_BITS = 16
+
+
+def _in_plane_order(x: NDArray[Any], lanes: int, planes: int) -> NDArray[Any]:
+    padded = np.zeros(-(-x.size // GROUP) * GROUP, x.dtype)
+    padded[: x.size] = x
+    return np.ascontiguousarray(padded.reshape(-1, lanes, planes).transpose(0, 2, 1))
+
+
+def _integer_step(r: Rows, element: Element) -> None:
+    """Multiply the unsigned distance of each element from the least value by the int8 vector at ``state``."""
+    b, bits = r.b, element.bits
+    on_planes = 8 % bits == 0
+    group = 64 * (8 // bits if on_planes else 1)
+    x = r.state + r.column
+    with r.each() as row:
+        sums = b.variable(b.constant(0, 32, 16))
+        with b.loop(0, (r.count + (group - 1)) // group) as index:
+            at = fetch(row.first, index, group * bits // 8)
+            if on_planes:
+                ranks = at.load(32, 16) ^ lanewise.repeated(-element.min, bits, WORD_BITS)
+                planes = [b.recast(ranks >> shift, 8) & element.mask for shift in range(0, 8, bits)]
+            else:
+                planes = [codec.decode(at, Element("u", bits), 64) ^ -element.min]
+            factors = [(x + index * group + 64 * k).load(8, 64) for k in range(len(planes))]
+            if bits == 8:  # Two such products overflow 16 bits.
+                halves = zip(b.cut(planes[0], 32), b.cut(factors[0], 32), strict=True)
+                for weights, factor in halves:
+                    sums.value += b.multiply_pairs(weights.resize(16), factor.resize(16, signed=True))
+            else:
+                pairs = [b.multiply_pairs(plane, factor) for plane, factor in zip(planes, factors, strict=True)]
+                sums.value += b.multiply_pairs(sum(pairs[1:], pairs[0]), pairs[0].like(1))
+        row.result[0] += b.reduce("add", sums.value).resize(64, signed=True)
+
+
+def integer_matvec(matrix: View, x: NDArray[np.int8]) -> NDArray[np.int64]:
+    """``matrix @ x``, exactly, for integer elements of up to ``MAX_INTEGER_BITS``."""
+    element = matrix.element
+    state = _in_plane_order(x, 64, 8 // element.bits if 8 % element.bits == 0 else 1)
+    products = np.zeros((matrix.shape[0], 1), np.int64)
+    fold_rows((_integer_step, element), products, [matrix], 1, chunk=chunk_length(element.bits), state=state)
+    return products[:, 0] + element.min * int(x.sum())
+
+
+def _per_lane(bits: int) -> int:
+    """How many neighbouring elements each of the 8 lanes of a float step takes."""
+    return WORD_BITS // bits if bits in (1, 2, 4, 8) else 1
+
+
+def _float_group(bits: int) -> int:
+    return max(32, 8 * _per_lane(bits))
+
+
+def takes_groups_of(bits: int, length: int) -> bool:
+    """Whether `float_matvec` can scale groups of this many elements."""
+    step = _float_group(bits)
+    return length % step == 0 or (step % length == 0 and length % _per_lane(bits) == 0 and _per_lane(bits) > 1)
+
+
+def _float_step(r: Rows, element: Element, span: int, scaled: bool, shifted: bool) -> None:
+    """``state`` has the addresses of the vector, the scales and the zero points, and the groups in a row.
+
+    A scale and a zero point hold for ``span`` elements.
+    """
+    b, bits = r.b, element.bits
+    per_lane, group = _per_lane(bits), _float_group(bits)
+    x, first_group, row_groups = b.pointer(r.state[0]) + r.column * 4, r.column // group, r.state[3]
+    tables = [b.pointer(r.state[1]), b.pointer(r.state[2])]
+
+    def planes(words: Value) -> list[Value]:
+        tops = [words << shift for shift in range(WORD_BITS - bits, -1, -bits)]
+        return [top.ashr(WORD_BITS - bits) if element.signed else top >> WORD_BITS - bits for top in tops]
+
+    with r.each(4) as row:
+
+        def by_lane(table: int, index: Value, left: Value | None) -> Value:
+            at = tables[table] + (row.number * row_groups + (first_group + index) * group // span) * 4
+            if span >= group:
+                return b.splat(at.load(32), 8)
+            if left is not None:  # The row ends inside this step: read no entry past its last.
+                at, entries = b.stack(4 * group // span), at
+                for k in range(group // span):
+                    (at + 4 * k).store((entries + (left // span - 1).minimum(k) * 4).load(32))
+            return b.shuffle(at.load(32, group // span), (lane * per_lane // span for lane in range(8)))
+
+        def add(index: Value, left: Value | None) -> None:
+            at = fetch(row.first, index, group * bits // 8)
+            if per_lane > 1:
+                weights = planes(at.load(32, 8))
+            else:
+                weights = b.cut(codec.decode(at, element, group).resize(32, signed=element.signed), 8)
+            weights = [b.to_floats(weight, 32) for weight in weights]
+            if shifted:
+                zero = by_lane(1, index, left)
+                weights = [b.float_op("fsub", weight, zero) for weight in weights]
+            factors = [(x + (index * group + 8 * k) * 4).load(32, 8) for k in range(len(weights))]
+            products = [b.float_op("fmul", w, factor) for w, factor in zip(weights, factors, strict=True)]
+            partial = products[0]
+            for product in products[1:]:
+                partial = b.float_op("fadd", partial, product)
+            if scaled:
+                partial = b.float_op("fmul", partial, by_lane(0, index, left))
+            sums.value = b.float_op("fadd", sums.value, partial)
+
+        sums = b.variable(b.constant(0, 32, 8))
+        whole, left = r.count // group, r.count % group
+        with b.loop(0, whole) as index:
+            add(index, None)
+        with b.when(left.ne(0)):
+            add(whole, left)
+        total = sums.value
+        for distance in (4, 2, 1):
+            total = b.float_op("fadd", total, b.shuffle(total, (lane ^ distance for lane in range(8))))
+        first = b.recast(total, 256).resize(32)
+        row.result.store(b.float_op("fadd", row.result.load(32), first))
+
+
+def float_matvec(
+    matrix: View,
+    x: NDArray[np.float32],
+    scales: NDArray[np.float32] | None,
+    zero_points: NDArray[np.float32] | None,
+) -> NDArray[np.float32]:
+    """``((matrix - zero_points) * scales) @ x``. The tables are C-contiguous, of one shape (rows, groups)."""
+    element, (rows, columns) = matrix.element, matrix.shape
+    tables = [table for table in (scales, zero_points) if table is not None]
+    groups = tables[0].shape[1] if tables else 1
+    # One group needs no division, so it shares a compilation whatever the row's length.
+    span = columns // groups if groups > 1 else 1 << 62
+    ordered = _in_plane_order(x, 8, _per_lane(element.bits))
+    state = np.array([*(0 if a is None else a.ctypes.data for a in (ordered, scales, zero_points)), groups])
+    results = np.zeros((rows, 1), np.float32)
+    step = _float_step, element, span, scales is not None, zero_points is not None
+    fold_rows(step, results, [matrix], 1, chunk=chunk_length(element.bits), state=state, effort=2)
+    return results[:, 0]

@@ -1,0 +1,185 @@
+"""The LLVM builder, with what CPU kernels need besides: pointers, shuffles and horizontal arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from ..builder import Value
+from ..lanewise import add_neighbours
+from ..llvm import LlvmBuilder, LlvmMemory, integer_type
+
+BYTE_POINTER = ir.IntType(8).as_pointer()
+CACHE_LINE = 64
+PREFETCH_BYTES = 1024  # How far ahead of a stream to fetch.
+
+
+def _float_type(bits: int, lanes: int) -> Any:
+    scalar = ir.FloatType() if bits == 32 else ir.DoubleType()
+    return scalar if lanes == 1 else ir.VectorType(scalar, lanes)
+
+
+class VectorBuilder(LlvmBuilder):
+    """Vectors may be any length: LLVM splits them into the machine's registers."""
+
+    def __init__(self, ir_builder: Any, features: frozenset[str]) -> None:
+        super().__init__(ir_builder)
+        self.features = features
+
+    @contextmanager
+    def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """Loops here are vectorised by hand, so LLVM is spared the time to unroll or vectorise them."""
+        with super().repeat_while(condition):
+            yield
+            last = self.ir.block
+        module = self.ir.module
+        hint = module.add_metadata(["llvm.loop.disable_nonforced"])
+        loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+        loop.operands = (loop, hint)
+        last.terminator.set_metadata("llvm.loop", loop)
+
+    def stack(self, byte_count: int) -> Pointer:
+        slot = self.allocate(ir.ArrayType(ir.IntType(8), byte_count))
+        slot.align = CACHE_LINE
+        return Pointer(self, self.ir.bitcast(slot, BYTE_POINTER))
+
+    def pointer(self, address: Value) -> Pointer:
+        return Pointer(self, self.ir.inttoptr(address.handle, BYTE_POINTER))
+
+    def either(self, condition: Value) -> Any:
+        """A context that gives two more: one for when the condition holds, and one for otherwise."""
+        return self.ir.if_else(condition.handle)
+
+    def vector(self, values: Iterable[int], bits: int) -> Value:
+        lanes = [value & (1 << bits) - 1 for value in values]
+        return self.wrap(ir.Constant(integer_type(bits, len(lanes)), lanes))
+
+    def splat(self, scalar: Value, lanes: int) -> Value:
+        single = self.ir.bitcast(scalar.handle, ir.VectorType(scalar.handle.type, 1))
+        return self.wrap(self.ir.shuffle_vector(single, single, self.vector([0] * lanes, 32).handle))
+
+    def shuffle(self, value: Value, picks: Iterable[int]) -> Value:
+        """The picked lanes. A pick of -1 gives zero."""
+        chosen = self.vector((value.lanes if pick < 0 else pick for pick in picks), 32)
+        return self.wrap(self.ir.shuffle_vector(value.handle, value.like(0).handle, chosen.handle))
+
+    def join(self, parts: Sequence[Value]) -> Value:
+        """Concatenate a power-of-two number of equal vectors."""
+        if len(parts) == 1:
+            return parts[0]
+        low, high = self.join(parts[: len(parts) // 2]), self.join(parts[len(parts) // 2 :])
+        order = self.vector(range(2 * low.lanes), 32)
+        return self.wrap(self.ir.shuffle_vector(low.handle, high.handle, order.handle))
+
+    def cut(self, value: Value, lanes: int) -> list[Value]:
+        return [self.shuffle(value, range(start, start + lanes)) for start in range(0, value.lanes, lanes)]
+
+    def recast(self, value: Value, bits: int) -> Value:
+        """The same bits as lanes of another width."""
+        return self.wrap(self.ir.bitcast(value.handle, integer_type(bits, value.bits * value.lanes // bits)))
+
+    def _overloaded(self, name: str, result_bits: int, lanes: int, value: Value, *more: Value) -> Value:
+        suffix = f"v{value.lanes}i{value.bits}" if value.lanes > 1 else f"i{value.bits}"
+        handles = [argument.handle for argument in (value, *more)]
+        return self.wrap(self.call(f"llvm.{name}.{suffix}", integer_type(result_bits, lanes), *handles))
+
+    def reduce(self, op: str, value: Value) -> Value:
+        """Combine the lanes by "add", "or", "umax" or another of LLVM's vector reductions."""
+        return self._overloaded(f"vector.reduce.{op}", value.bits, 1, value)
+
+    def count_ones(self, value: Value) -> Value:
+        return self._overloaded("ctpop", value.bits, value.lanes, value)
+
+    def trailing_zeros(self, value: Value) -> Value:
+        return self._overloaded("cttz", value.bits, value.lanes, value, self.constant(0, 1))
+
+    def reverse_bits(self, value: Value) -> Value:
+        return self._overloaded("bitreverse", value.bits, value.lanes, value)
+
+    def to_floats(self, value: Value, bits: int) -> Value:
+        """Signed integers as floats. A `Value` carries a float as its bits."""
+        converted = self.ir.sitofp(value.handle, _float_type(bits, value.lanes))
+        return self.wrap(self.ir.bitcast(converted, integer_type(bits, value.lanes)))
+
+    def float_op(self, op: str, left: Value, right: Value) -> Value:
+        """LLVM's "fadd", "fsub" or "fmul". A product and a sum may fuse."""
+        a, b = (self.ir.bitcast(v.handle, _float_type(v.bits, v.lanes)) for v in (left, right))
+        return self.wrap(self.ir.bitcast(getattr(self.ir, op)(a, b, flags=["contract"]), left.handle.type))
+
+    def _avx2(self, name: str, bits: int, portable: Callable[[], Value], a: Value, b: Value) -> Value:
+        if "+avx2" not in self.features or a.bits * a.lanes % 256:
+            return portable()
+        pairs = zip(self.cut(a, 256 // a.bits), self.cut(b, 256 // b.bits), strict=True)
+        result = integer_type(bits, 256 // bits)
+        parts = [self.call(f"llvm.x86.avx2.{name}", result, x.handle, y.handle) for x, y in pairs]
+        return self.join([self.wrap(part) for part in parts])
+
+    def sum_bytes(self, value: Value) -> Value:
+        """The sum of each 8 unsigned bytes, in 64 bits."""
+        data = self.recast(value, 8)
+        return self._avx2("psad.bw", 64, lambda: add_neighbours(self.recast(data, 64), 8, 64), data, data.like(0))
+
+    def multiply_pairs(self, a: Value, b: Value) -> Value:
+        """``a[2k] * b[2k] + a[2k + 1] * b[2k + 1]`` in lanes twice as wide, where the result must fit.
+
+        Lanes are 8 or 16 bits and signed, except that an 8-bit ``a`` is unsigned.
+        """
+
+        def halves(value: Value, signed: bool) -> tuple[Value, Value]:
+            wide, half = self.recast(value, 2 * value.bits), value.bits
+            if signed:
+                return (wide << half).ashr(half), wide.ashr(half)
+            return wide & (1 << half) - 1, wide >> half
+
+        def portable() -> Value:
+            (a_even, a_odd), (b_even, b_odd) = halves(a, a.bits == 16), halves(b, True)
+            return a_even * b_even + a_odd * b_odd
+
+        return self._avx2("pmadd.ub.sw" if a.bits == 8 else "pmadd.wd", 2 * a.bits, portable, a, b)
+
+
+@dataclass(frozen=True, slots=True)
+class Pointer:
+    """An address with no alignment. Adding moves it by bytes, and indexing reads and writes 64-bit slots."""
+
+    builder: VectorBuilder
+    handle: Any
+
+    def __add__(self, byte_count: Value | int) -> Pointer:
+        step = byte_count if isinstance(byte_count, Value) else self.builder.constant(byte_count, 64)
+        return Pointer(self.builder, self.builder.ir.gep(self.handle, [step.handle]))
+
+    def __getitem__(self, slot: Value | int) -> Value:
+        return (self + slot * 8).load(64)
+
+    def __setitem__(self, slot: Value | int, value: Value) -> None:
+        (self + slot * 8).store(value)
+
+    @property
+    def address(self) -> Value:
+        return self.builder.wrap(self.builder.ir.ptrtoint(self.handle, ir.IntType(64)))
+
+    def words(self, word_bits: int = 32) -> LlvmMemory:
+        return LlvmMemory(self.builder, self.handle, word_bits)
+
+    def load(self, bits: int, lanes: int = 1) -> Value:
+        emit = self.builder.ir
+        typed = emit.bitcast(self.handle, integer_type(bits, lanes).as_pointer())
+        return self.builder.wrap(emit.load(typed, align=1))
+
+    def store(self, value: Value, *, streaming: bool = False) -> None:
+        """A streaming store bypasses the caches, and needs an address that is a multiple of 16."""
+        emit, handle = self.builder.ir, value.handle
+        stored = emit.store(handle, emit.bitcast(self.handle, handle.type.as_pointer()), 16 if streaming else 1)
+        if streaming:
+            stored.set_metadata("nontemporal", emit.module.add_metadata([ir.IntType(32)(1)]))
+
+    def prefetch(self, byte_count: int = 1, *, write: bool = False) -> None:
+        """Ask for the lines that start within ``byte_count`` bytes. This never faults, wherever it points."""
+        options = [ir.IntType(32)(option) for option in (int(write), 3, 1)]
+        for line in range(0, byte_count, CACHE_LINE):
+            self.builder.call("llvm.prefetch.p0", ir.VoidType(), (self + line).handle, *options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from packedarray_kernels.view import WORD_BITS, Element
 DTypeLike: TypeAlias = "DType | str | type | np.dtype[Any]"
 
 
+@functools.cache
 def numpy_dtype(element: Element) -> np.dtype[Any]:
     """The narrowest NumPy dtype that holds an element."""
     return np.dtype(f"{element.kind}{element.unpacked.bits // 8}")
@@ -57,8 +59,11 @@ class DType:
         raise AttributeError(f"cannot set {name}: dtypes are immutable")
 
     def __eq__(self, other: object) -> bool:
-        # NumPy's dtypes are never equal: int4 is not int8, and Dask skips conversions between equal dtypes.
-        return self is other or (isinstance(other, str) and _BY_NAME.get(other) is self)
+        """Whether ``other`` names this dtype. ``int4`` is not ``np.int8``, though it unpacks to that."""
+        try:
+            return isinstance(other, DType | str | type | np.dtype) and dtype(other) is self
+        except TypeError:
+            return False
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -131,8 +136,18 @@ def element_of(spec: DTypeLike) -> Element:
     return dtype(spec)._element
 
 
+def packed_or_none(spec: object) -> DType | None:
+    """The packed dtype that ``spec`` asks for, or None if it is a dtype or name that is NumPy's own."""
+    if isinstance(spec, str):
+        named = _BY_NAME.get(spec.strip().lower())
+        return None if named is None or named.name == named.dtype.name else named
+    return spec if isinstance(spec, DType) else None
+
+
 def promote(*elements: Element) -> Element:
     """The narrowest element that holds every range. It may be wider than a word."""
     if all(element.boolean for element in elements):
         return min(elements)
+    if len(set(elements)) == 1:
+        return elements[0]
     return common_element(*elements)

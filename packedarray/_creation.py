@@ -1,0 +1,282 @@
+"""Making packed arrays: empty ones, from values, and from other people's bytes."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Literal
+
+import numpy as np
+
+from packedarray_kernels.formulas import narrowest
+from packedarray_kernels.view import WORD_BITS, Element, View
+
+from . import _device, _dtypes
+from ._array import PackedArray
+from ._dtypes import BY_ELEMENT, DType, DTypeLike, element_of, promote
+from ._layout import ShapeLike
+from ._named_dtypes import bool_, int4
+from ._ops import buffers, transfer
+from ._ops.values import as_array, checked_choice, checked_overflow, extremes, fit_number
+
+_wrap = PackedArray._wrap
+
+
+def _own_element(source: Any) -> Element:
+    if isinstance(source, View):
+        return source.element
+    numpy_type = transfer.ordinary_dtype(source)
+    try:
+        return element_of(numpy_type)
+    except TypeError:
+        raise TypeError(
+            f"{numpy_type} values have no packed dtype of their own: pass a dtype, such as pk.min_dtype(x)"
+        ) from None
+
+
+def asarray(
+    x: Any, dtype: DTypeLike | None = None, *, overflow: str = "raise", device: str | None = None
+) -> PackedArray:
+    """Pack values. A PackedArray that already has the dtype and device is returned as it is.
+
+    Parameters
+    ----------
+    x : array_like
+        Integers, bools or floats. Floats are truncated toward zero, and NaN is a ValueError.
+    dtype : DType, optional
+        By default that of ``x``, if it is a bool or an integer of 32 bits or fewer.
+    overflow : {"raise", "wrap", "saturate"}
+        What becomes of a value outside the dtype's range.
+    device : {"cpu", "cuda"}, optional
+        By default the device of ``x``.
+
+    Examples
+    --------
+    >>> pk.asarray([8, 0], pk.int4, overflow="saturate")
+    PackedArray([7, 0], dtype=int4)
+    """
+    source, policy = as_array(x), checked_overflow(overflow)
+    element = _own_element(source) if dtype is None else element_of(dtype)
+    if isinstance(source, View) and source.element == element:
+        packed = x if isinstance(x, PackedArray) else _wrap(source)
+    else:
+        packed = _wrap(transfer.pack(source, element, policy))
+    return packed if device is None else packed.to_device(device)
+
+
+def full(shape: ShapeLike, fill_value: Any, dtype: DTypeLike = int4, *, device: str = "cpu") -> PackedArray:
+    """A new array of one value.
+
+    Examples
+    --------
+    >>> pk.full(3, -2, pk.int2)
+    PackedArray([-2, -2, -2], dtype=int2)
+    """
+    return _wrap(transfer.full(shape, fill_value, element_of(dtype), _device.checked_device(device)))
+
+
+def zeros(shape: ShapeLike, dtype: DTypeLike = int4, *, device: str = "cpu") -> PackedArray:
+    """A new array of zeros.
+
+    Examples
+    --------
+    >>> pk.zeros(1000, pk.uint3).nbytes
+    375
+    """
+    return PackedArray(shape, dtype, device=device)
+
+
+def ones(shape: ShapeLike, dtype: DTypeLike = int4, *, device: str = "cpu") -> PackedArray:
+    """A new array of ones.
+
+    Examples
+    --------
+    >>> pk.ones(2, pk.bool_)
+    PackedArray([ True,  True], dtype=bool)
+    """
+    return full(shape, 1, dtype, device=device)
+
+
+def empty(shape: ShapeLike, dtype: DTypeLike = int4, *, device: str = "cpu") -> PackedArray:
+    """A new array whose values are not promised.
+
+    Examples
+    --------
+    >>> pk.empty((2, 3), pk.uint12).shape
+    (2, 3)
+    """
+    return PackedArray(shape, dtype, device=device)
+
+
+def full_like(
+    a: Any,
+    fill_value: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+    device: str | None = None,
+) -> PackedArray:
+    """`full`, with the shape, dtype and device of ``a`` where they are not given.
+
+    Examples
+    --------
+    >>> pk.full_like(pk.zeros(2, pk.uint5), 31)
+    PackedArray([31, 31], dtype=uint5)
+    """
+    source = as_array(a)
+    element = _own_element(source) if dtype is None else element_of(dtype)
+    place = _device.device_of(source) if device is None else device
+    return full(tuple(source.shape) if shape is None else shape, fill_value, BY_ELEMENT[element], device=place)
+
+
+def zeros_like(
+    a: Any, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None, device: str | None = None
+) -> PackedArray:
+    """`zeros`, like ``a``. See `full_like`."""
+    return full_like(a, 0, dtype, shape=shape, device=device)
+
+
+def ones_like(
+    a: Any, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None, device: str | None = None
+) -> PackedArray:
+    """`ones`, like ``a``. See `full_like`."""
+    return full_like(a, 1, dtype, shape=shape, device=device)
+
+
+def empty_like(
+    a: Any, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None, device: str | None = None
+) -> PackedArray:
+    """`empty`, like ``a``. See `full_like`."""
+    return full_like(a, 0, dtype, shape=shape, device=device)
+
+
+def frombuffer(
+    buffer: Any,
+    dtype: DTypeLike,
+    shape: ShapeLike | None = None,
+    *,
+    offset: int = 0,
+    bit_offset: int = 0,
+    bit_strides: ShapeLike | None = None,
+    row_align: int | None = None,
+) -> PackedArray:
+    """A packed array that shares the memory of a buffer, at any address. It is read-only if the buffer is.
+
+    Parameters
+    ----------
+    buffer : bytes-like
+    dtype : DType
+    shape : int or tuple of int, optional
+        By default as many elements as fit. One length may be -1, for the most that fit.
+    offset, bit_offset : int
+        The bytes, and then the bits, before the first element.
+    bit_strides : tuple of int, optional
+        By default C order.
+    row_align : int, optional
+        The last axis is padded to a multiple of this many bits.
+
+    Examples
+    --------
+    >>> pk.frombuffer(bytes([0x21, 0xF8]), pk.int4)
+    PackedArray([ 1,  2, -8, -1], dtype=int4)
+    """
+    return _wrap(buffers.over_buffer(buffer, element_of(dtype), shape, offset, bit_offset, bit_strides, row_align))
+
+
+def frombytes(
+    data: Any,
+    dtype: DTypeLike,
+    shape: ShapeLike | None = None,
+    *,
+    offset: int = 0,
+    row_align: int | None = None,
+    bitorder: Literal["little", "big"] = "little",
+) -> PackedArray:
+    """A new array copied from a packed stream: the inverse of `PackedArray.tobytes`.
+
+    ``bitorder="big"`` reads the highest bit first. The other parameters are those of `frombuffer`.
+
+    Examples
+    --------
+    >>> pk.frombytes(bytes([0x12, 0x34, 0x56]), pk.uint12, bitorder="big").tolist() == [0x123, 0x456]
+    True
+    """
+    return _wrap(buffers.from_bytes(data, element_of(dtype), shape, offset, row_align, bitorder))
+
+
+def memmap(
+    path: str | os.PathLike[str],
+    dtype: DTypeLike,
+    shape: ShapeLike | None = None,
+    *,
+    mode: str = "r",
+    offset: int = 0,
+    bit_offset: int = 0,
+    bit_strides: ShapeLike | None = None,
+    row_align: int | None = None,
+) -> PackedArray:
+    """A packed array mapped from a file.
+
+    ``mode`` is "r" to read, "r+" to write through, "c" to write to memory only, or "w+" to create or replace
+    the file with zeros. The other parameters are those of `frombuffer`.
+
+    Examples
+    --------
+    >>> pk.memmap("counts.bin", pk.uint4, 6, mode="w+")[:] = 9
+    >>> pk.memmap("counts.bin", pk.uint4, offset=2)
+    PackedArray([9, 9], dtype=uint4)
+    """
+    access = checked_choice("mode", mode, ("r", "r+", "c", "w+"))
+    layout = element_of(dtype), shape, offset, bit_offset, bit_strides, row_align
+    size = buffers.bytes_needed(*layout) if access == "w+" else os.path.getsize(path)
+    if size:
+        data = np.memmap(path, np.uint8, access, shape=size)
+    else:  # No system maps an empty file.
+        with open(path, "wb" if access == "w+" else "rb"):
+            data = b"" if access == "r" else bytearray()  # type: ignore[assignment]
+    return _wrap(buffers.over_buffer(data, *layout))
+
+
+def _within_a_word(element: Element, what: str) -> DType:
+    if element.bits > WORD_BITS:
+        raise OverflowError(f"no packed dtype holds {what}: that takes {element.bits} bits, and the widest has 32")
+    return BY_ELEMENT[element]
+
+
+def min_dtype(x: Any) -> DType:
+    """The narrowest dtype that holds the values of ``x``. It is unsigned if none is negative.
+
+    Examples
+    --------
+    >>> print(pk.min_dtype([0, 5]), pk.min_dtype([-3, 5]))
+    uint3 int4
+    """
+    source = as_array(x)
+    source = _device.ordinary_view(source) if _device.is_device_array(source) else source
+    if (source.element if isinstance(source, View) else source.dtype).kind == "b":
+        return bool_
+    low, high = extremes(source) if source.size else (0, 0)
+    if not low <= high or float("inf") in (-low, high):
+        fit_number(high if low > -float("inf") else low, Element("i", WORD_BITS), "raise")
+    return _within_a_word(narrowest(int(low), int(high)), f"values from {low} to {high}")
+
+
+def result_type(*xs: Any) -> Any:
+    """The dtype of arithmetic on these arrays, dtypes and Python scalars.
+
+    Packed operands give the narrowest packed dtype that holds all their ranges, or NumPy's int64 past 32 bits.
+    A NumPy array, scalar or dtype, or a Python float, gives the NumPy dtype that unpacked operands would.
+
+    Examples
+    --------
+    >>> print(pk.result_type(pk.int4, pk.uint4), pk.result_type(pk.int4, 1), pk.result_type(pk.int4, 1.0))
+    int5 int4 float64
+    """
+    packed = [x.dtype if isinstance(x, PackedArray) else _dtypes.packed_or_none(x) for x in xs]
+    others = [x for x, found in zip(xs, packed, strict=True) if found is None]
+    unpacked = np.result_type(*(found.dtype for found in packed if found), *others)
+    if len(others) == len(xs) or any(type(x) not in (int, bool) for x in others):
+        return unpacked
+    common = promote(*(found._element for found in packed if found))
+    if common.boolean and unpacked.kind != "b":
+        return unpacked
+    return BY_ELEMENT.get(common, np.dtype(np.int64))

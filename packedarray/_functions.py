@@ -1,0 +1,142 @@
+"""The functions on packed arrays that NumPy has no name for."""
+
+from __future__ import annotations
+
+from typing import Any, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packedarray_kernels.view import Store
+
+from ._array import PackedArray
+from ._ops import counting, transfer
+from ._ops import matmul as products
+from ._ops import scatter as indexed
+from ._ops.values import checked_choice, checked_overflow, packed_view, unwrap
+
+_MODES = ("raise", "drop")
+
+
+def copyto(dst: PackedArray, src: Any, *, overflow: str = "raise") -> None:
+    """Store values into a packed array, with broadcasting.
+
+    With "raise", ``src`` is checked in a pass of its own so that a failed call writes nothing. "wrap" and
+    "saturate" read it once.
+
+    Examples
+    --------
+    >>> a = pk.zeros(4, pk.uint4)
+    >>> pk.copyto(a, [-1, 7, 7, 7], overflow="wrap")
+    >>> a
+    PackedArray([15,  7,  7,  7], dtype=uint4)
+    """
+    transfer.assign(packed_view("dst", dst), src, checked_overflow(overflow))
+
+
+def scatter(
+    a: PackedArray,
+    indices: Any,
+    values: Any,
+    *,
+    store: str = "clear_set",
+    overflow: str = "raise",
+    mode: str = "raise",
+) -> None:
+    """Store values at flat indices, in parallel.
+
+    Parameters
+    ----------
+    a : PackedArray
+    indices : array_like of int
+        They count elements in C order, and negative ones count from the end.
+    values : array_like
+        Broadcast to the shape of ``indices``.
+    store : {"clear_set", "cas", "plain"}
+        Where two different values go to one element, "clear_set" (an atomic AND, then an atomic OR) may leave
+        a mixture, and "cas" leaves one of them. "plain" uses one thread and no atomics and leaves the last:
+        nothing else may write these words meanwhile.
+    overflow : {"raise", "wrap", "saturate"}
+    mode : {"raise", "drop"}
+        Whether an index out of range is an IndexError, or is skipped.
+
+    Examples
+    --------
+    >>> a = pk.zeros(5, pk.int4)
+    >>> pk.scatter(a, [4, 0], [7, -8])
+    >>> a
+    PackedArray([-8,  0,  0,  0,  7], dtype=int4)
+    """
+    how, policy = checked_choice("store", store, get_args(Store)), checked_overflow(overflow)
+    indexed.scatter(packed_view("a", a), indices, values, how, policy, checked_choice("mode", mode, _MODES))
+
+
+def gather(a: PackedArray, indices: Any, *, out: Any = None, mode: str = "raise") -> Any:
+    """Read the elements at flat indices, in parallel, into an ordinary array on the same device.
+
+    With ``mode="drop"`` an index out of range reads 0.
+
+    Examples
+    --------
+    >>> pk.gather(pk.asarray([5, 6, 7], pk.int4), [2, 9], mode="drop")
+    array([7, 0], dtype=int8)
+    """
+    return indexed.gather(packed_view("a", a), indices, out, checked_choice("mode", mode, _MODES))
+
+
+def bincount(a: PackedArray, *, axis: int | tuple[int, ...] | None = None) -> NDArray[np.int64]:
+    """Count each value from ``dtype.min`` to ``dtype.max``, along a new last axis. Takes up to 16 bits.
+
+    Examples
+    --------
+    >>> pk.bincount(pk.asarray([[0, 3, 3], [1, 1, 2]], pk.uint2), axis=1)
+    array([[1, 0, 0, 2],
+           [0, 2, 1, 0]])
+    """
+    return counting.histogram(packed_view("a", a), axis)
+
+
+def hamming(a: Any, b: Any) -> Any:
+    """Count the unequal elements along the last axis, with broadcasting.
+
+    Examples
+    --------
+    >>> codes = pk.asarray([[1, 0, 1], [0, 0, 0]], pk.bool_)
+    >>> pk.hamming(codes, codes[0])
+    array([0, 2])
+    """
+    first, second = unwrap(a), unwrap(b)
+    return counting.hamming(first, packed_view("a or b", b) if first is a else second)
+
+
+def lookup(table: Any, a: PackedArray, *, out: Any = None) -> Any:
+    """``table[a]``, without unpacking ``a``: for NF4, FP4, genotype or palette decoding.
+
+    As in NumPy, negative values count from the end of the table. Bools are 0 and 1.
+
+    Examples
+    --------
+    >>> pk.lookup(np.array([0.0, 0.5, 1.0, np.nan]), pk.asarray([2, 3, 1], pk.uint2))
+    array([1. , nan, 0.5])
+    """
+    return counting.lookup(unwrap(table), packed_view("a", a), out)
+
+
+def matmul(a: Any, x: Any, *, scales: Any = None, zero_points: Any = None) -> Any:
+    """``((a - zero_points) * scales) @ x``, without unpacking ``a``.
+
+    Parameters
+    ----------
+    a, x : PackedArray or array_like
+        Vectors or matrices. Without scales and zero points, stacks of matrices too.
+    scales, zero_points : array_like, optional
+        Of shape (rows, groups): each row of ``a`` is cut into that many equal groups. A 1-D array has one
+        entry for each row, and a scalar serves them all.
+
+    Examples
+    --------
+    >>> weights = pk.asarray([[1, 2, 3, 4]], pk.int4)
+    >>> pk.matmul(weights, np.ones(4, np.float32), scales=np.array([[1, 10]], np.float32))
+    array([73.], dtype=float32)
+    """
+    return products.matmul(unwrap(a), unwrap(x), unwrap(scales), unwrap(zero_points))

@@ -1,0 +1,1 @@
+"""NumPy's override protocols, on `View` records: which operation each NumPy call becomes."""

@@ -1,0 +1,394 @@
+"""``__array_function__``: the table of NumPy functions that work on the packed form.
+
+Each entry takes NumPy's own arguments. It gives NotImplemented for a case that it leaves to the fallback.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from packedarray_kernels.view import View
+
+from .. import _device, _layout
+from .._dtypes import DType, packed_or_none
+from .._ops import assembling, choosing, counting, elementwise, matmul, reductions, transfer
+from .._ops.reductions import NOTHING
+from .fallback import call_unpacked, substitute
+from .ufuncs import is_special_array
+
+
+def _on_packed(implementation: Callable[..., Any]) -> Callable[..., Any]:
+    """An entry that needs its first argument to be the packed one."""
+
+    def entry(first: Any, *args: Any, **kwargs: Any) -> Any:
+        return implementation(first, *args, **kwargs) if isinstance(first, View) else NotImplemented
+
+    return entry
+
+
+def _as_views(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An entry for a function that only rearranges its first argument into views."""
+
+    def entry(view: View, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = substitute((args, kwargs), View, transfer.unpack)
+        result = function(_layout.stand_in(view), *args, **kwargs)
+        if isinstance(result, np.void):  # Flipping no axes gives a scalar.
+            return transfer.scalar(view)
+        return substitute(result, np.ndarray, functools.partial(_layout.from_stand_in, view))
+
+    return _on_packed(entry)
+
+
+def _at_least(function: Callable[..., Any]) -> Callable[..., Any]:
+    def entry(*arrays: Any) -> Any:
+        results = tuple(assembling.with_axes(array, function) for array in arrays)
+        return results[0] if len(results) == 1 else results
+
+    return entry
+
+
+def _broadcast_arrays(*arrays: Any, subok: bool = False) -> Any:
+    shape = np.broadcast_shapes(*(x.shape if isinstance(x, View) else np.shape(x) for x in arrays))
+    return tuple(assembling.with_axes(array, np.broadcast_to, shape) for array in arrays)
+
+
+def _stacking(at_least: Callable[..., Any], axis: int) -> Callable[..., Any]:
+    def entry(tup: Any, **options: Any) -> Any:
+        arrays = [assembling.with_axes(array, at_least) for array in assembling.as_sequence(tup)]
+        return assembling.concatenate(arrays, axis if arrays[0].ndim > 1 else 0, **options)
+
+    return entry
+
+
+def _as_column(array: Any) -> Any:
+    return np.atleast_2d(array).T if np.ndim(array) < 2 else array
+
+
+def _append(arr: Any, values: Any, axis: Any = None) -> Any:
+    return assembling.concatenate([arr, values], axis)
+
+
+def _reshape(view: View, shape: Any = None, order: str = "C", *, newshape: Any = None, copy: Any = None) -> View:
+    return transfer.reshape(view, newshape if shape is None else shape, order, copy)
+
+
+def _copy(view: View, order: str = "K", subok: bool = False) -> View:
+    return transfer.copy(view)
+
+
+def _like(value: int) -> Callable[..., Any]:
+    def entry(
+        view: View,
+        dtype: Any = None,
+        order: Any = "K",
+        subok: Any = True,
+        shape: Any = None,
+        *,
+        device: Any = None,
+    ) -> Any:
+        return _full_like(view, value, dtype, shape=shape, device=device)
+
+    return _on_packed(entry)
+
+
+def _full_like(
+    view: View,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = "K",
+    subok: Any = True,
+    shape: Any = None,
+    *,
+    device: Any = None,
+) -> Any:
+    shape, packed = view.shape if shape is None else shape, packed_or_none(dtype)
+    if dtype is not None and packed is None:
+        _device.require_host("making an ordinary array", view)
+        return np.full(shape, substitute(fill_value, View, transfer.unpack), dtype)
+    place = _device.device_of(view) if device is None else _device.checked_device(device)
+    return transfer.full(shape, fill_value, packed._element if packed else view.element, place)
+
+
+def _reduction(ufunc: np.ufunc) -> Callable[..., Any]:
+    def entry(
+        view: View,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        initial: Any = NOTHING,
+        where: Any = True,
+    ) -> Any:
+        return reductions.reduce(ufunc, view, axis, dtype, out, keepdims, initial, where)
+
+    return _on_packed(entry)
+
+
+def _extreme(ufunc: np.ufunc, dtype: Any = None) -> Callable[..., Any]:
+    def entry(
+        view: View,
+        axis: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        initial: Any = NOTHING,
+        where: Any = True,
+    ) -> Any:
+        return reductions.reduce(ufunc, view, axis, dtype, out, keepdims, initial, where)
+
+    return _on_packed(entry)
+
+
+def _arg_extreme(greatest: bool) -> Callable[..., Any]:
+    def entry(view: View, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
+        return reductions.arg_extreme(view, greatest, axis, out, keepdims)
+
+    return _on_packed(entry)
+
+
+def _mean(
+    view: View,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+) -> Any:
+    return reductions.moment(view, "mean", axis, dtype, out, keepdims, where)
+
+
+def _spread(order: str) -> Callable[..., Any]:
+    def entry(
+        view: View, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: Any = False,
+        *, where: Any = True, mean: Any = None, correction: Any = None,
+    ) -> Any:  # fmt: skip
+        if correction is not None and ddof:
+            raise ValueError("ddof and correction can't be provided simultaneously.")
+        return reductions.moment(view, order, axis, dtype, out, keepdims, where, correction or ddof, mean)
+
+    return _on_packed(entry)
+
+
+def _running(ufunc: np.ufunc) -> Callable[..., Any]:
+    def entry(view: View, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
+        return reductions.accumulate(ufunc, view, axis, dtype, out)
+
+    return _on_packed(entry)
+
+
+def _where(condition: Any, *choices: Any) -> Any:
+    if len(choices) == 1:
+        raise ValueError("either both or neither of x and y should be given")
+    return choosing.where(condition, *choices) if choices else counting.nonzero(condition)
+
+
+def _clip(
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+    **options: Any,
+) -> Any:
+    if (a_min is not None or a_max is not None) and (min is not None or max is not None):
+        raise ValueError("give the bounds as a_min and a_max, or as min and max, not both")
+    return choosing.clip(a, min if a_min is None else a_min, max if a_max is None else a_max, out, **options)
+
+
+def _pad(view: View, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
+    if mode in assembling.PAD_MODES and options.keys() <= ({"constant_values"} if mode == "constant" else set()):
+        return assembling.pad(view, pad_width, mode, **options)
+    return transfer.pack(call_unpacked(np.pad, (view, pad_width, mode), options), view.element, "wrap")
+
+
+def _put(view: View, ind: Any, v: Any, mode: str = "raise") -> None:
+    assembling.put(view, ind, v, mode)
+
+
+def _sort(view: View, axis: Any = -1, kind: Any = None, order: Any = None, **options: Any) -> Any:
+    np.sort(elementwise.probe(view), -1, kind, order, **options)
+    result = counting.sort(view, axis)
+    return transfer.copy(_layout.rearranged(result, np.flip, axis)) if options.get("descending") else result
+
+
+def _unique(
+    view: View,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: Any = None,
+    **options: Any,
+) -> Any:
+    if return_index or return_inverse or axis is not None or not counting.is_countable(view.element):
+        return NotImplemented
+    values, counts = counting.unique(view)
+    return (values, counts) if return_counts else values
+
+
+def _bincount(view: View, weights: Any = None, minlength: int = 0) -> Any:
+    return counting.bincount(view, minlength) if weights is None else NotImplemented
+
+
+def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+    return counting.array_equal(a1, a2)
+
+
+def _argwhere(view: View) -> Any:
+    return np.stack(counting.nonzero(view), axis=-1) if view.ndim else NotImplemented
+
+
+def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> Any:
+    source, mask = elementwise.as_operand(src), elementwise.as_mask(where)
+    if not isinstance(dst, View) and not (isinstance(dst, np.ndarray) and isinstance(source, View) and mask is None):
+        return NotImplemented
+    np.copyto(elementwise.probe(dst), elementwise.probe(source), casting)
+    if not isinstance(dst, View):
+        transfer.unpack(transfer.broadcast(source, dst.shape), out=dst)
+    elif mask is None:
+        transfer.assign(dst, source)
+    else:
+        transfer.assign_where(dst, source, mask)
+    return None
+
+
+def _dot(a: Any, b: Any, out: Any = None) -> Any:
+    ranks = {x.ndim if isinstance(x, View) else np.ndim(x) for x in (a, b)}
+    return matmul.matmul(a, b) if out is None and ranks <= {1, 2} else NotImplemented
+
+
+def _astype(view: View, dtype: Any, *, copy: bool = True, device: Any = None) -> Any:
+    return transfer.astype(
+        view if device is None else transfer.to_device(view, _device.checked_device(device)),
+        dtype,
+        "wrap",
+        copy,
+    )
+
+
+def _on_types(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An entry for a function that looks only at the dtypes of arrays."""
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = substitute(substitute((args, kwargs), View, elementwise.probe), DType, lambda d: d.dtype)
+        return function(*args, **kwargs)
+
+    return entry
+
+
+def _any_view(x: Any) -> View:
+    return x if isinstance(x, View) else _device.ordinary_view(np.asarray(x))
+
+
+def _may_share_memory(a: Any, b: Any, max_work: Any = None) -> bool:
+    first, second = _any_view(a), _any_view(b)
+    return bool(first.size and second.size) and _device.may_overlap(first, second)
+
+
+def _shares_memory(a: Any, b: Any, max_work: Any = -1) -> bool:
+    if not _may_share_memory(a, b):
+        return False
+    first, second = (_device.bits_as_bytes(_any_view(x)) for x in (a, b))
+    return bool(np.shares_memory(first, second, max_work=max_work))
+
+
+_VIEW_FUNCTIONS: list[Callable[..., Any]] = [
+    np.array_split, np.broadcast_to, np.diagonal, np.dsplit, np.expand_dims, np.flip, np.fliplr, np.flipud,
+    np.hsplit, np.lib.stride_tricks.sliding_window_view, np.matrix_transpose, np.moveaxis, np.rollaxis, np.rot90,
+    np.split, np.squeeze, np.swapaxes, np.transpose, np.unstack, np.vsplit,
+]  # fmt: skip
+
+TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
+    # Views.
+    **{function: _as_views(function) for function in _VIEW_FUNCTIONS},
+    np.atleast_1d: _at_least(np.atleast_1d),
+    np.atleast_2d: _at_least(np.atleast_2d),
+    np.atleast_3d: _at_least(np.atleast_3d),
+    np.broadcast_arrays: _broadcast_arrays,
+    np.ravel: _on_packed(transfer.ravel),
+    np.real: lambda view: view,
+    np.reshape: _on_packed(_reshape),
+    # New packed arrays.
+    np.append: _append,
+    np.astype: _astype,
+    np.clip: _clip,
+    np.column_stack: _stacking(_as_column, 1),
+    np.concatenate: assembling.concatenate,
+    np.copy: _copy,
+    np.dstack: _stacking(np.atleast_3d, 2),
+    np.empty_like: _like(0),
+    np.full_like: _on_packed(_full_like),
+    np.hstack: _stacking(np.atleast_1d, 1),
+    np.ones_like: _like(1),
+    np.pad: _on_packed(_pad),
+    np.repeat: _on_packed(assembling.repeat),
+    np.roll: _on_packed(assembling.roll),
+    np.sort: _sort,
+    np.stack: assembling.stack,
+    np.take: _on_packed(assembling.take),
+    np.tile: _on_packed(assembling.tile),
+    np.vstack: _stacking(np.atleast_2d, 0),
+    np.where: _where,
+    np.zeros_like: _like(0),
+    # Writes.
+    np.copyto: _copyto,
+    np.put: _on_packed(_put),
+    # Ordinary results, from the packed form.
+    np.all: _extreme(np.logical_and, np.bool_),
+    np.amax: _extreme(np.maximum),
+    np.amin: _extreme(np.minimum),
+    np.any: _extreme(np.logical_or, np.bool_),
+    np.argmax: _arg_extreme(True),
+    np.argmin: _arg_extreme(False),
+    np.argwhere: _argwhere,
+    np.array_equal: _array_equal,
+    np.bincount: _on_packed(_bincount),
+    np.count_nonzero: reductions.count_nonzero,
+    np.cumprod: _running(np.multiply),
+    np.cumsum: _running(np.add),
+    np.dot: _dot,
+    np.flatnonzero: counting.flat_nonzero,
+    np.max: _extreme(np.maximum),
+    np.mean: _on_packed(_mean),
+    np.min: _extreme(np.minimum),
+    np.nonzero: counting.nonzero,
+    np.prod: _reduction(np.multiply),
+    np.std: _spread("std"),
+    np.sum: _reduction(np.add),
+    np.unique: _unique,
+    np.var: _spread("var"),
+    # Facts about an array.
+    np.can_cast: _on_types(np.can_cast),
+    np.iscomplexobj: _on_types(np.iscomplexobj),
+    np.isrealobj: _on_types(np.isrealobj),
+    np.may_share_memory: _may_share_memory,
+    np.ndim: lambda view: view.ndim,
+    np.result_type: _on_types(np.result_type),
+    np.shape: lambda view: view.shape,
+    np.shares_memory: _shares_memory,
+    np.size: lambda view, axis=None: np.size(_layout.stand_in(view), axis),
+}
+# There is no NaN to skip.
+TABLE |= {
+    getattr(np, f"nan{name}"): TABLE[getattr(np, name)]
+    for name in ("argmax", "argmin", "cumprod", "cumsum", "max", "mean", "min", "prod", "std", "sum", "var")
+}
+
+
+def dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    entry, special = TABLE.get(function), []
+    substitute((args, kwargs), np.ndarray, lambda array: special.append(is_special_array(array)))
+    if entry is not None and not any(special):
+        given = {name: value for name, value in kwargs.items() if value is not np._NoValue}
+        if not args:  # Even the array was given by name. NumPy's name for it varies.
+            args, kwargs = (given.pop(next(iter(inspect.signature(function).parameters))),), given
+        result = entry(*args, **given)
+        if result is not NotImplemented:
+            return result
+    return call_unpacked(function, args, kwargs)

@@ -1,0 +1,67 @@
+"""Atomic steps on one element. Each gives the old value, in plain Python, ``@njit`` and ``@cuda.jit``.
+
+``index`` is an integer for each axis. Elements must not straddle words, which holds for a new array whose
+width divides 32. Results wrap. In plain Python, a value that is stored or compared as it is must be in range.
+
+>>> a = pk.zeros(2, pk.uint4)
+>>> int(pk.atomic.add(a, 0, 9)), int(pk.atomic.add_saturate(a, 0, 9)), a.tolist()
+(0, 9, [15, 0])
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ._ops.single import atomic_step as _step
+
+__all__ = ["add", "add_saturate", "and_", "cas", "exchange", "max", "min", "or_", "sub", "xor"]
+
+
+def add(a: Any, index: Any, value: Any) -> Any:
+    """Add, wrapping."""
+    return _step("add", a, index, value)
+
+
+def sub(a: Any, index: Any, value: Any) -> Any:
+    """Subtract, wrapping."""
+    return _step("sub", a, index, value)
+
+
+def add_saturate(a: Any, index: Any, value: Any) -> Any:
+    """Add, stopping at the ends of the dtype's range."""
+    return _step("add_saturate", a, index, value)
+
+
+def min(a: Any, index: Any, value: Any) -> Any:
+    """Keep the lesser of the element and ``value``."""
+    return _step("min", a, index, value)
+
+
+def max(a: Any, index: Any, value: Any) -> Any:
+    """Keep the greater of the element and ``value``."""
+    return _step("max", a, index, value)
+
+
+def and_(a: Any, index: Any, value: Any) -> Any:
+    """Bitwise AND."""
+    return _step("and_", a, index, value)
+
+
+def or_(a: Any, index: Any, value: Any) -> Any:
+    """Bitwise OR."""
+    return _step("or_", a, index, value)
+
+
+def xor(a: Any, index: Any, value: Any) -> Any:
+    """Bitwise XOR."""
+    return _step("xor", a, index, value)
+
+
+def exchange(a: Any, index: Any, value: Any) -> Any:
+    """Store ``value``."""
+    return _step("exchange", a, index, value)
+
+
+def cas(a: Any, index: Any, expected: Any, value: Any) -> Any:
+    """Store ``value`` if the element equals ``expected``."""
+    return _step("cas", a, index, expected, value)

@@ -1,0 +1,135 @@
+"""What one thread of a kernel can do."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from ..builder import AtomicOp, Value
+from ..llvm import LlvmBuilder, LlvmMemory, integer_type
+
+WARP_SIZE = 32
+BLOCK_SIZE = 256
+_GLOBAL_ADDRESS_SPACE = 1
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceMemory(LlvmMemory):
+    """Words in global memory. Atomics are relaxed and device-wide, like CUDA C's."""
+
+    ordering: str = "monotonic"
+
+    def address(self, index: Value) -> Any:
+        emit = self.builder.ir
+        start = self.builder.wrap(emit.ptrtoint(self.pointer, ir.IntType(64))) if self.pointer else 0
+        byte = index.resize(64) * (self.word_bits // 8) + start
+        return emit.inttoptr(byte.handle, ir.IntType(self.word_bits).as_pointer(_GLOBAL_ADDRESS_SPACE))
+
+    def _first_guess(self, address: Any) -> Any:
+        # NVVM has no atomic load. A stale guess only costs another round.
+        return self.builder.ir.load(address)
+
+
+class StoreMemory(DeviceMemory):
+    """For stores, which ignore what an atomic gives. The thread sends it and does not hear back."""
+
+    def atomic(self, op: AtomicOp, index: Value, operand: Value) -> Value:
+        self.send(f"{op}.b32", index, operand)
+        return self.builder.wrap(ir.Constant(operand.handle.type, ir.Undefined))
+
+    def send(self, operation: str, index: Value, operand: Value) -> None:
+        # The assembler does not turn an unused `atom` into `red` in the relocatable code that Numba asks for.
+        arguments = [self.builder.ir.ptrtoint(self.address(index), ir.IntType(64)), operand.handle]
+        signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        constraints = f"l,{'l' if operand.bits == 64 else 'r'},~{{memory}}"
+        self.builder.ir.asm(signature, f"red.global.{operation} [$0], $1;", constraints, arguments, True)
+
+
+class Thread(LlvmBuilder):
+    """Emits the body of a kernel. Every lane of a warp must reach a warp-wide method together."""
+
+    def __init__(self, ir_builder: Any, arguments: list[Any], origins: list[Any]) -> None:
+        super().__init__(ir_builder)
+        self._arguments, self._origins = iter(arguments), iter(origins)
+        in_block = self._special_register("tid.x")
+        self.lane = in_block % WARP_SIZE
+        self.earlier_lanes = (self.lane.like(1) << self.lane) - 1
+        self.index = self._special_register("ctaid.x").resize(64) * BLOCK_SIZE + in_block.resize(64)
+
+    def argument(self) -> Value:
+        """The next of the numbers that the plan fixed."""
+        return self.wrap(next(self._arguments))
+
+    def origin(self) -> Value:
+        """The next of the addresses and constants that this call was given."""
+        return self.wrap(next(self._origins))
+
+    def share_of(self, count: Value) -> AbstractContextManager[Value]:
+        """A loop over this thread's share of ``range(count)``. Neighbouring threads get neighbours."""
+        return self.loop(self.index, count, self._special_register("nctaid.x").resize(64) * BLOCK_SIZE)
+
+    def memory(self, word_bits: int = 32) -> StoreMemory:
+        """The whole address space, as an array of words."""
+        return StoreMemory(self, None, word_bits)
+
+    def load_words(self, index: Value, count: int) -> list[Value]:
+        """One, two or four words in one access, which must be aligned to its own size."""
+        if count == 1:
+            return [self.memory().load(index)]
+        vector = self.ir.load(self._vector_address(index, count), align=4 * count)
+        return [self.wrap(self.ir.extract_element(vector, ir.IntType(32)(k))) for k in range(count)]
+
+    def store_words(self, index: Value, words: list[Value]) -> None:
+        """The counterpart of `load_words`."""
+        if len(words) == 1:
+            self.memory().store(index, words[0])
+            return
+        vector = ir.Constant(integer_type(32, len(words)), ir.Undefined)
+        for k, word in enumerate(words):
+            vector = self.ir.insert_element(vector, word.handle, ir.IntType(32)(k))
+        self.ir.store(vector, self._vector_address(index, len(words)), align=4 * len(words))
+
+    def count_ones(self, word: Value) -> Value:
+        return self.wrap(self.call("llvm.ctpop.i32", word.handle.type, word.handle))
+
+    def count_trailing_zeros(self, word: Value) -> Value:
+        return self.wrap(self.call("llvm.cttz.i32", word.handle.type, word.handle, ir.IntType(1)(0)))
+
+    def value_in_lane(self, value: Value, lane: Value) -> Value:
+        """Warp-wide: another lane's ``value``."""
+        if value.bits == 64:
+            low, high = (self.value_in_lane(half.resize(32), lane) for half in (value, value >> 32))
+            return low.resize(64) | high.resize(64) << 32
+        by_index = lane.like(0)
+        return self._exchange("shfl.sync.i32", 0, by_index, value, lane, lane.like(WARP_SIZE - 1))
+
+    def in_any_lane(self, condition: Value) -> Value:
+        """Warp-wide: whether the condition holds anywhere."""
+        any_mode = self.constant(1, 32)
+        return self._exchange("vote.sync", 1, any_mode, condition)
+
+    def lanes_where(self, condition: Value) -> Value:
+        """Warp-wide: a bit for each lane in which the condition holds."""
+        ballot_mode = self.constant(3, 32)
+        return self._exchange("vote.sync", 0, ballot_mode, condition)
+
+    def lanes_matching(self, value: Value) -> Value:
+        """Warp-wide: a bit for each lane that has this lane's ``value``."""
+        name = f"llvm.nvvm.match.any.sync.i{value.bits}"
+        return self.wrap(self.call(name, ir.IntType(32), self.constant(-1, 32).handle, value.handle))
+
+    def _exchange(self, name: str, field: int, *operands: Value) -> Value:
+        """A field of the pair (word, condition) that an intrinsic of all lanes gives."""
+        pair = ir.LiteralStructType((ir.IntType(32), ir.IntType(1)))
+        handles = [operand.handle for operand in (self.constant(-1, 32), *operands)]
+        return self.wrap(self.ir.extract_value(self.call(f"llvm.nvvm.{name}", pair, *handles), field))
+
+    def _special_register(self, name: str) -> Value:
+        return self.wrap(self.call(f"llvm.nvvm.read.ptx.sreg.{name}", ir.IntType(32)))
+
+    def _vector_address(self, index: Value, count: int) -> Any:
+        pointer_type = integer_type(32, count).as_pointer(_GLOBAL_ADDRESS_SPACE)
+        return self.ir.bitcast(self.memory().address(index), pointer_type)

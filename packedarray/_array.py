@@ -420,6 +420,8 @@ def _on_views(dispatch: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         return array._view
 
     result = dispatch(*substitute((args, kwargs), Holder, unwrap))
+    if kwargs.get("out") is None and not any(result is given for given in args):
+        result = _device.beside(holders, result)
     return substitute(result, View, lambda view: holders[view] if view in holders else wrap(view))
 
 

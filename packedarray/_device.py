@@ -6,6 +6,7 @@ import functools
 import importlib
 import math
 from types import SimpleNamespace
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -76,9 +77,10 @@ def require_host(what: str, *operands: object) -> None:
 
 def allocate(shape: Shape, element: Element, device: str = "cpu", *, zeroed: bool = False) -> View:
     """A new dense array. Its padding is zero."""
-    count = -(-math.prod(shape) * element.bits // WORD_BITS)
+    bit_count = math.prod(shape) * element.bits
+    count = -(-bit_count // WORD_BITS)
     if device != "cpu":
-        words = cuda().zeros((count,), np.dtype(np.uint32))
+        words = cuda().zeros((count,), np.uint32, skip=0 if zeroed else bit_count // WORD_BITS)
     elif zeroed or count < 256:
         words = np.zeros(count, np.uint32)
     else:
@@ -112,6 +114,13 @@ def to_cuda(view: View) -> View:
     first = low // WORD_BITS
     words = cuda().upload(view.data[first : -(-high // WORD_BITS)])
     return View(words, view.element, view.shape, view.strides, view.offset - first * WORD_BITS)
+
+
+def beside(views: Iterable[View], result: Any) -> Any:
+    """A reduction's result on the device of its operands. Scalars stay on the host."""
+    if isinstance(result, np.ndarray) and result.ndim and not all(map(on_host, views)):
+        return cuda().upload(result)
+    return result
 
 
 def _address_in_bits(view: View) -> int:

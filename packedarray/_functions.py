@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any, get_args
 
-import numpy as np
-from numpy.typing import NDArray
-
 from packedarray_kernels.view import Store
 
 from ._array import PackedArray
+from ._device import beside
 from ._ops import counting, transfer
 from ._ops import matmul as products
 from ._ops import scatter as indexed
@@ -84,7 +82,7 @@ def gather(a: PackedArray, indices: Any, *, out: Any = None, mode: str = "raise"
     return indexed.gather(packed_view("a", a), indices, out, checked_choice("mode", mode, _MODES))
 
 
-def bincount(a: PackedArray, *, axis: int | tuple[int, ...] | None = None) -> NDArray[np.int64]:
+def bincount(a: PackedArray, *, axis: int | tuple[int, ...] | None = None) -> Any:
     """Count each value from ``dtype.min`` to ``dtype.max``, along a new last axis. Takes up to 16 bits.
 
     Examples
@@ -93,7 +91,8 @@ def bincount(a: PackedArray, *, axis: int | tuple[int, ...] | None = None) -> ND
     array([[1, 0, 0, 2],
            [0, 2, 1, 0]])
     """
-    return counting.histogram(packed_view("a", a), axis)
+    view = packed_view("a", a)
+    return beside([view], counting.histogram(view, axis))
 
 
 def hamming(a: Any, b: Any) -> Any:
@@ -106,7 +105,8 @@ def hamming(a: Any, b: Any) -> Any:
     array([0, 2])
     """
     first, second = unwrap(a), unwrap(b)
-    return counting.hamming(first, packed_view("a or b", b) if first is a else second)
+    view = packed_view("a or b", b if first is a else a)
+    return beside([view], counting.hamming(first, second))
 
 
 def lookup(table: Any, a: PackedArray, *, out: Any = None) -> Any:

@@ -60,6 +60,8 @@ _packed_type = functools.cache(PackedType)
 
 
 def type_of(view: View) -> PackedType:
+    if not _device.on_host(view):
+        enable_launches()
     return _packed_type(Access(view.element, view.placement), view.ndim, view.writeable, _device.device_of(view))
 
 
@@ -78,6 +80,18 @@ def _host_fields(array: Any) -> tuple[Any, ...]:
     if not _device.on_host(view):
         raise TypeError("a CPU kernel cannot take an array on a CUDA device: move it with to_device('cpu')")
     return view.data, view.shape, view.strides, view.offset
+
+
+def _device_fields(numba_type: PackedType, array: Any) -> tuple[Any, tuple[Any, ...]]:
+    view = array._view
+    if _device.on_host(view):
+        raise TypeError("a CUDA kernel cannot take an array on the CPU: move it with to_device('cuda')")
+    return numba_type.fields, (view.data, view.shape, view.strides, view.offset)
+
+
+def enable_launches() -> None:
+    """Teach numba-cuda to pass a packed array to a kernel, member by member."""
+    _device.cuda().accept_argument(PackedType, _device_fields)
 
 
 def _call_python(c: Any, function: Any, *arguments: Any) -> Any:

@@ -16,7 +16,8 @@ from packedarray_kernels.builder import Value
 from packedarray_kernels.llvm import LlvmBuilder, LlvmMemory
 
 from .. import atomic
-from .model import PackedType
+from .._device import cuda
+from .model import PackedType, enable_launches
 
 
 def _index_types(array: Any, index: Any) -> list[Any] | None:
@@ -51,7 +52,10 @@ class _Site:
                 cgutils.do_boundscheck(context, ir_builder, index.handle, self.shape[axis], axis)
             self.position += index * self.b.wrap(self.strides[axis])
         data = context.make_array(self.type.words)(context, ir_builder, self.array.words).data
-        self.words = LlvmMemory(self.b, data)
+        self.words = self.words_to_store = LlvmMemory(self.b, data)
+        if ir_builder.module.triple.startswith("nvptx"):
+            enable_launches()  # Even for an array on the CPU, so that its launch is refused with the reason.
+            self.words, self.words_to_store = cuda().DeviceMemory(self.b, data), cuda().StoreMemory(self.b, data)
         self.operands = list(zip(arguments[2:], signature.args[2:], strict=True))
 
     def integers(self, *, as_stored: bool = True) -> list[Value]:
@@ -95,7 +99,7 @@ def _row(typing_context: Any, array: Any, index: Any) -> Any:
 def _store(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
     def generate(*emission: Any) -> Any:
         site = _Site(*emission)
-        array.access.store(site.words, site.position, *site.integers())
+        array.access.store(site.words_to_store, site.position, *site.integers())
         return site.context.get_dummy_value()
 
     return types.none(array, index, value), generate

@@ -12,6 +12,7 @@ from packedarray_kernels.view import View
 from .. import _layout
 from .._device import allocate, cpu, device_of, on_host
 from . import blocks, scatter, transfer
+from .device_indexing import flat_indices
 from .selection import INDEX_BLOCK, Selection, is_array, parse, select
 from .values import as_array, require_writeable
 
@@ -73,7 +74,7 @@ def _lone_indices(selection: Selection) -> Any:
 
 
 def _by_rows(selection: Selection) -> bool:
-    return on_host(selection.view) and selection.row.size >= _LEAST_ROW
+    return selection.row.size >= _LEAST_ROW
 
 
 def _moved(row: View, offset: int) -> View:
@@ -83,6 +84,8 @@ def _moved(row: View, offset: int) -> View:
 def _take(selection: Selection, result: View) -> None:
     if (indices := _lone_indices(selection)) is not None:
         _gather_into(result, selection.view, indices)
+    elif not on_host(selection.view):
+        _gather_into(result, *flat_indices(selection))
     elif _by_rows(selection):
         for region, offsets in selection.pieces(1, INDEX_BLOCK, whole_rows=True):
             cpu.copy_rows(_layout.crop(result, region), selection.row, offsets, to_rows=False)
@@ -96,6 +99,8 @@ def _take(selection: Selection, result: View) -> None:
 def _put(selection: Selection, values: Any) -> None:
     if (indices := _lone_indices(selection)) is not None:
         scatter.store_checked(selection.view, indices, values, "wrap")
+    elif not on_host(selection.view):
+        scatter.store_checked(*flat_indices(selection), values, "wrap")
     elif _by_rows(selection):
         _put_rows(selection, values)
     else:

@@ -93,7 +93,7 @@ def _index_block(indices: Array, scratch: Scratch) -> View:
     return ordinary_view(scratch.dense(block, block.dtype.newbyteorder("=")).reshape(-1))
 
 
-def _device_vector(array: Array) -> View:
+def device_vector(array: Array) -> View:
     """Indices or values as one run of a machine type on the device."""
     if isinstance(array, np.ndarray):
         flat = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1)
@@ -140,7 +140,7 @@ def _gather_on_device(view: View, index: Array, out: Any) -> None:
     flat_out = _layout.reshape_in_place(ordinary_view(out), (index.size,))
     if flat_out is None or flat_out.element.kind == "f":
         raise ValueError("on a device, out must be an integer array that can be flattened without a copy")
-    backend(view).gather(flat_out, view, _device_vector(index))
+    backend(view).gather(flat_out, view, device_vector(index))
 
 
 def checked_values(target: View, values: Any, shape: tuple[int, ...], overflow: Overflow) -> Any:
@@ -175,8 +175,8 @@ def store_checked(view: View, index: Array, values: Any, overflow: Overflow, sto
         if not isinstance(values, Constant):
             if overflow == "saturate" or isinstance(values, np.ndarray):
                 values = transfer.pack(values, view.element, overflow)
-            values = _device_vector(values)
-        backend(view).scatter(view, _device_vector(index), values, store or "cas")
+            values = device_vector(values)
+        backend(view).scatter(view, device_vector(index), values, store or "cas")
     elif store is None:
         feed(index, values, view.element, overflow, lambda i, v: _device.cpu.scatter_in_order(view, i, v))
     else:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from packedarray_kernels.view import Shape, View
 
 from .. import _layout
-from .._device import backend, on_host
+from .._device import backend, cuda, on_host, ordinary_view
 from .._layout import Region
 from . import blocks, transfer
 from .blocks import Array, Grid, Scratch
@@ -51,12 +51,11 @@ def _axes_taken(item: Any) -> int:
     return int(item.ndim) if is_array(item) and is_mask(item) else 1
 
 
-def _to_host(array: Array) -> Array:
-    return transfer.to_device(array, "cpu") if isinstance(array, View) else array
-
-
-def _nonzero(mask: Array) -> tuple[NDArray[np.intp], ...]:
-    return np.nonzero(transfer.unpack(_to_host(mask)) if isinstance(mask, View) else mask)  # type: ignore[arg-type]
+def _nonzero(mask: Array) -> tuple[Any, ...]:
+    if isinstance(mask, View) and not on_host(mask):
+        units = np.eye(mask.ndim, dtype=int).tolist()
+        return tuple(ordinary_view(cuda().find_true(mask, tuple(unit))) for unit in units)
+    return np.nonzero(transfer.unpack(mask) if isinstance(mask, View) else mask)
 
 
 def count_true(mask: Array) -> int:
@@ -139,9 +138,9 @@ class Selection:
         """A lone mask becomes indices a block at a time, as all its indices could dwarf the array."""
         axis, mask = self.terms[0]
         if not is_mask(mask):
-            yield 0, self.view, [Term(term.axis, _to_host(term.indices)) for term in self.terms]
+            yield 0, self.view, self.terms
             return
-        start, mask = 0, _to_host(mask)
+        start = 0
         for region in Grid(mask.shape, 2 * INDEX_BLOCK // mask.ndim):
             indices = _nonzero(blocks.part(mask, region))
             whole = [slice(0, length) for length in self.view.shape]

@@ -12,7 +12,7 @@ import numpy as np
 from packedarray_kernels.view import Element, View
 
 from .. import _layout
-from .._device import cpu, require_host
+from .._device import cpu, cuda, on_host
 from .._dtypes import numpy_dtype
 from .values import fit_number, packed_view, require_writeable
 
@@ -48,10 +48,9 @@ def position_of(view: View, key: Any) -> int | None:
 
 def atomic_step(name: str, array: Any, index: Any, *operands: Any) -> Any:
     view = packed_view("a", array)
-    require_host(f"atomic.{name} outside a kernel", view)
     require_writeable(view)
     element = view.element
-    kernel = cpu.atomic_kernel(element, view.placement, name)
+    kernel = (cpu if on_host(view) else cuda()).atomic_kernel(element, view.placement, name)
     position = position_of(view, index)
     if position is None:
         key = tuple(map(operator.index, index if isinstance(index, tuple) else (index,)))

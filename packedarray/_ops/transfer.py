@@ -16,7 +16,7 @@ from .._dtypes import BY_ELEMENT, numpy_dtype, packed_or_none
 from .._layout import Region
 from . import blocks
 from .blocks import Array, Scratch
-from .values import as_array, check_values, fit_block, fit_cost, fit_number, require_writeable
+from .values import as_array, check_values, extremes, fit_block, fit_cost, fit_number, require_writeable
 
 
 def broadcast(array: Array, shape: Shape) -> Any:
@@ -75,7 +75,7 @@ def kernel_source(target: View, source: Any, overflow: Overflow) -> Any:
     if is_device_array(source):
         source = ordinary_view(source)
         if source.element.kind == "f":
-            raise TypeError("packing floats has no CUDA kernel: convert them to integers on the device first")
+            source = _pack_device_floats(source, target.element, overflow)
     elif isinstance(source, np.ndarray) and not on_host(target):
         return _device.to_cuda(pack(source, target.element, overflow))
     elif isinstance(source, np.ndarray):
@@ -83,6 +83,15 @@ def kernel_source(target: View, source: Any, overflow: Overflow) -> Any:
         return ordinary_view(source) if direct else source
     backend(target, source)
     return source
+
+
+def _pack_device_floats(source: View, element: Element, overflow: Overflow) -> View:
+    packed = allocate(source.shape, element, "cuda")
+    if source.size:
+        for value in extremes(source):
+            fit_number(value, element, overflow)
+        backend(source).convert(packed, source, "wrap" if overflow == "raise" else overflow)
+    return packed
 
 
 def assign(target: View, values: Any, overflow: Overflow = "raise", *, fresh: bool = False) -> None:

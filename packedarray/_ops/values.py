@@ -111,7 +111,8 @@ def extremes(array: Array) -> tuple[Any, Any]:
     array = blocks.distinct(array)
     if isinstance(array, View):
         fold = backend(array).fold
-        return int(fold("min", array.ndim, array)), int(fold("max", array.ndim, array))
+        low, high = (fold(name, array.ndim, array).item() for name in ("min", "max"))
+        return (low, high) if low == low and high == high else (math.nan, math.nan)
     if array.dtype.hasobject:
         values = [_as_number(value) for value in array.flat]
         return (math.nan, math.nan) if any(v != v for v in values) else (min(values), max(values))

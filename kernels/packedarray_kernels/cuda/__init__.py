@@ -9,7 +9,7 @@ from .indexing import gather, scatter
 from .masks import find_true
 from .memory import address, download, empty, export_words, upload, view_of, zeros
 from .runtime import accept_argument, require
-from .single import atomic
+from .single import atomic_kernel
 from .thread import DeviceMemory, StoreMemory
 
 __all__ = [
@@ -18,7 +18,7 @@ __all__ = [
     "accept_argument",
     "address",
     "apply",
-    "atomic",
+    "atomic_kernel",
     "convert",
     "download",
     "empty",

@@ -54,13 +54,7 @@ def apply(name: str, target: View, *sources: View | Constant) -> None:
 
 
 def lookup(target: View, table: NDArray[Any], source: View) -> None:
-    _run(
-        Lookup,
-        "lookup",
-        target,
-        replace(source, element=Element("u", source.element.bits)),
-        extra=upload(table),
-    )
+    _run(Lookup, "lookup", target, replace(source, element=Element("u", source.element.bits)), extra=upload(table))
 
 
 def always_fits(source: Element, target: Element) -> bool:

@@ -37,10 +37,7 @@ def _run(array: View, indices: View, values: View | Constant, how: Store | None)
 def _plan(gpu: Gpu, indexed: Layout, lists: Layout, how: Store | None) -> list[Launch]:
     """The launches of a scatter, or of a gather if there is no store."""
     indexed = indexed.merged(len(indexed.axes))
-    walks, fixed = (
-        (indexed.walk, lists.walk),
-        [math.prod(indexed.shape), *indexed.arguments, *lists.arguments],
-    )
+    walks, fixed = ((indexed.walk, lists.walk), [math.prod(indexed.shape), *indexed.arguments, *lists.arguments])
     threads = 1 if how == "plain" else threads_sharing(gpu, lists.shape[0])
     if how is None:
         return [Launch(gpu, _gather, walks, threads, fixed)]
@@ -80,10 +77,7 @@ def _gather(thread: Thread, indexed: Walk, lists: Walk) -> None:
         with thread.when(in_range):
             value.value = load(thread, items.array, position)
         store(
-            thread,
-            items.values,
-            value_position,
-            cast(thread, value.value, items.array.element, items.values.element),
+            thread, items.values, value_position, cast(thread, value.value, items.array.element, items.values.element)
         )
 
 
@@ -112,13 +106,7 @@ def _scatter(thread: Thread, indexed: Walk, lists: Walk, how: Store) -> None:
 
 
 def _store_together(
-    thread: Thread,
-    array: Operand,
-    active: Value,
-    word_index: Value,
-    position: Value,
-    value: Value,
-    how: Store,
+    thread: Thread, array: Operand, active: Value, word_index: Value, position: Value, value: Value, how: Store
 ) -> None:
     """The lanes that store to one word pass their elements to the first of them, which writes once."""
     shift = (position % WORD_BITS).resize(WORD_BITS)

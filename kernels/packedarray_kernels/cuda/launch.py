@@ -26,12 +26,7 @@ class Launch:
     """
 
     def __init__(
-        self,
-        gpu: Gpu,
-        emit: Callable[..., None],
-        options: tuple[Any, ...],
-        thread_count: int,
-        fixed: list[int],
+        self, gpu: Gpu, emit: Callable[..., None], options: tuple[Any, ...], thread_count: int, fixed: list[int]
     ) -> None:
         self._kernel = functools.partial(_compiled, gpu, emit, options, len(fixed))
         self._grid = runtime.grid(-(-thread_count // BLOCK_SIZE), BLOCK_SIZE)

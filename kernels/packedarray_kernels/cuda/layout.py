@@ -104,11 +104,7 @@ class Layout(NamedTuple):
             count, tail = count - 1, tail + group
         if count <= 0:
             return [self]
-        parts = (
-            self._columns(head, count, group),
-            self._columns(0, head),
-            self._columns(head + count * group, tail),
-        )
+        parts = (self._columns(head, count, group), self._columns(0, head), self._columns(head + count * group, tail))
         return [part for part in parts if part.shape[-1]]
 
     def _elements_before_boundary(self, group: int) -> int | None:
@@ -132,11 +128,7 @@ class Layout(NamedTuple):
         return self._replace(offsets=_moved(self.offsets, inner, start), axes=axes, group=group)
 
     def _operand(self, k: int) -> Operand:
-        element, offset, strides = (
-            self.elements[k],
-            self.offsets[k],
-            tuple(axis.strides[k] for axis in self.axes),
-        )
+        element, offset, strides = (self.elements[k], self.offsets[k], tuple(axis.strides[k] for axis in self.axes))
         if self.group > 1 and strides[-1]:
             return Operand(element, "straddling", False, False, math.gcd(VECTOR_BITS, offset, *strides) // WORD_BITS)
         placement = "whole" if element.bits == 64 else View(None, element, self.shape, strides, offset).placement

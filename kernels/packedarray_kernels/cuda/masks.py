@@ -16,7 +16,9 @@ from .thread import WARP_SIZE, Thread
 
 
 def find_true(mask: View, weights: Shape) -> Any:
-    """A device vector of ``sum(index * weights)`` for each true element. The mask is not empty."""
+    """A device vector of ``sum(index * weights)`` for each true element."""
+    if not mask.size:
+        return empty((0,), np.int64)
     # The sum is the position of a second operand, which has the weights for strides and is never read.
     layout, (origin, _) = describe(mask, mask)
     axes = tuple(Axis(axis.length, (axis.strides[0], n)) for axis, n in zip(layout.axes, weights, strict=True))

@@ -30,11 +30,13 @@ def empty(shape: Shape, dtype: DTypeLike) -> Any:
     return allocate(shape, _dense_strides(shape, dtype.itemsize), dtype, 4 * word_count)
 
 
-def zeros(shape: Shape, dtype: DTypeLike) -> Any:
+def zeros(shape: Shape, dtype: DTypeLike, *, skip: int = 0) -> Any:
+    """The first ``skip`` elements are left as `empty` leaves them."""
     array = empty(shape, dtype)
-    if array.size:
+    if skip < array.size:
+        start = skip * array.dtype.itemsize
         with in_turn():
-            driver.cuMemsetD8Async(address(array), 0, array.nbytes, STREAM)
+            driver.cuMemsetD8Async(address(array) + start, 0, array.nbytes - start, STREAM)
     return array
 
 

@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from ..access import Access
-from ..view import View
+from ..view import Element, Placement
 from .launch import Launch
 from .memory import address, empty, to_host
 from .streams import in_turn
 from .thread import DeviceMemory, Thread
 
 
-def atomic(view: View, position: int, name: str, *operands: int) -> int:
-    """One of `emulation.ATOMIC_STEPS`, at a bit position in a view's data. Gives the old value."""
-    old = empty((1,), np.int64)
-    with in_turn(view) as gpu:
-        launch = Launch(gpu, _atomic, (Access(view.element, view.placement), name, len(operands)), 1, [])
-        launch(address(old), 8 * address(view.data) + position, *operands)
-    return int(to_host(old)[0])
+def atomic_kernel(element: Element, placement: Placement, name: str) -> Callable[[tuple[Any, int, int, int]], int]:
+    """A function of ``(words, bit position, operand, second operand)`` that gives the old value."""
+    access = Access(element, placement)
+    if reason := access.refusal(name):
+        raise ValueError(reason) if placement == "straddling" else TypeError(reason)
+
+    def run(arguments: tuple[Any, int, int, int]) -> int:
+        words, position, *operands = arguments
+        old = empty((1,), np.int64)
+        with in_turn() as gpu:
+            Launch(gpu, _atomic, (access, name), 1, [])(address(old), 8 * address(words) + position, *operands)
+        return int(to_host(old)[0])
+
+    return run
 
 
-def _atomic(thread: Thread, access: Access, name: str, operand_count: int) -> None:
-    result, position, *operands = (thread.origin() for _ in range(2 + operand_count))
+def _atomic(thread: Thread, access: Access, name: str) -> None:
+    result, position, *operands = (thread.origin() for _ in range(4 if name == "cas" else 3))
     with thread.when(thread.index.eq(0)):
-        thread.memory(64).store(result // 8, access.atomic(DeviceMemory(thread, None), position, name, *operands))
+        old = access.atomic(DeviceMemory(thread, None), position, name, *operands)
+        thread.memory(64).store(result // 8, old)

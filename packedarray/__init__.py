@@ -27,6 +27,7 @@ from ._creation import (
     zeros_like,
 )
 from ._dtypes import DType, dtype
+from ._files import load, save
 from ._functions import bincount, copyto, gather, hamming, lookup, matmul, scatter
 
 from ._named_dtypes import (  # isort: skip
@@ -41,7 +42,7 @@ from ._version import __version__
 __all__ = [  # noqa: RUF022
     "DType", "PackedArray", "__version__", "asarray", "atomic", "bincount", "copyto", "dtype", "empty",
     "empty_like", "frombuffer", "frombytes", "full", "full_like", "gather", "get_num_threads", "hamming",
-    "lookup", "matmul", "memmap", "min_dtype", "ones", "ones_like", "result_type", "scatter",
+    "load", "lookup", "matmul", "memmap", "min_dtype", "ones", "ones_like", "result_type", "save", "scatter",
     "set_num_threads", "zeros", "zeros_like",
     "bool_", "bool8", "int1", "int2", "int3", "int4", "int5", "int6", "int7", "int8", "int9", "int10",
     "int11", "int12", "int13", "int14", "int15", "int16", "int17", "int18", "int19", "int20", "int21",

@@ -13,7 +13,7 @@ from packedarray_kernels.view import Element, Overflow, View
 
 from .._device import backend, is_device_array
 from .._dtypes import BY_ELEMENT, dtype, numpy_dtype
-from . import blocks
+from . import blocks, foreign
 from .blocks import Array, Scratch
 
 Number: TypeAlias = int | float
@@ -55,7 +55,7 @@ def require_writeable(target: Array) -> None:
 
 def as_array(x: Any) -> Any:
     """A view, a device array or a NumPy array of real numbers."""
-    x = unwrap(x)
+    x = foreign.adopt(unwrap(x))
     if isinstance(x, View) or is_device_array(x):
         return x
     array = np.asarray(x)

@@ -1,0 +1,130 @@
+"""The first member of a file: the format version, and what each array is."""
+
+from __future__ import annotations
+
+import ast
+import importlib
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from packedarray_kernels.view import WORD_BITS, Shape
+
+from .._dtypes import DType
+from .._dtypes import dtype as packed_dtype
+from .._layout import checked_shape
+from .archive import BadFile, damaged
+
+VERSION = 1
+_MAX_NAME_BYTES = 65535
+# What a file system would take for a path, or `numpy.load` for the name of another member.
+_UNSAFE = re.compile(r"[^\w .-]|\.(?=(npy|json)\Z)")
+
+
+class Entry(NamedTuple):
+    """One array. ``key`` is None if it was saved alone."""
+
+    key: str | None
+    member: str
+    dtype: DType | np.dtype[Any]
+    shape: Shape
+
+    @property
+    def stored(self) -> tuple[np.dtype[Any], Shape]:
+        """The dtype and shape of the member, as NumPy sees it."""
+        if isinstance(self.dtype, DType):
+            return np.dtype("<u4"), (-(-math.prod(self.shape) * self.dtype.bits // WORD_BITS),)
+        return (np.dtype(f"V{self.dtype.itemsize}") if _is_ml_dtype(self.dtype) else self.dtype), self.shape
+
+    @property
+    def byte_count(self) -> int:
+        dtype, shape = self.stored
+        return dtype.itemsize * math.prod(shape)
+
+
+def _is_ml_dtype(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__module__ == "ml_dtypes"
+
+
+def member_name(key: str | None) -> str:
+    def escape(match: re.Match[str]) -> str:
+        return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
+
+    name = ("array" if key is None else _UNSAFE.sub(escape, key)) + ".npy"
+    if (size := len(name.encode())) > _MAX_NAME_BYTES:
+        raise ValueError(f"the key {name[:40]!r}... takes {size} bytes, and the limit is {_MAX_NAME_BYTES}: shorten it")
+    return name
+
+
+def _dtype_to_fields(dtype: DType | np.dtype[Any]) -> tuple[str, str]:
+    if isinstance(dtype, DType):
+        return "packed", dtype.name
+    if _is_ml_dtype(dtype):
+        return "ml_dtypes", dtype.name
+    return ("numpy", dtype.str) if dtype.names is None else ("structured", repr(np.lib.format.dtype_to_descr(dtype)))
+
+
+def _dtype_from_fields(kind: str, text: str) -> DType | np.dtype[Any]:
+    if kind == "packed":
+        return packed_dtype(text)
+    dtype: np.dtype[Any]
+    if kind == "ml_dtypes":
+        dtype = np.dtype(vars(importlib.import_module("ml_dtypes"))[text])
+    elif kind in ("numpy", "structured"):
+        dtype = np.lib.format.descr_to_dtype(text if kind == "numpy" else ast.literal_eval(text))
+    else:
+        raise ValueError(f"unknown kind {kind!r}")
+    if dtype.hasobject or dtype.shape:
+        raise ValueError(f"{dtype} is not a dtype of plain values")
+    return dtype
+
+
+def can_store(dtype: np.dtype[Any]) -> bool:
+    """Whether loading would give this dtype back."""
+    try:
+        return not dtype.hasobject and _dtype_from_fields(*_dtype_to_fields(dtype)) == dtype
+    except (TypeError, ValueError):
+        return False
+
+
+def encode(entries: list[Entry]) -> bytes:
+    import json
+
+    arrays = []
+    for key, member, dtype, shape in entries:
+        kind, text = _dtype_to_fields(dtype)
+        arrays.append({"key": key, "member": member, "kind": kind, "dtype": text, "shape": shape})
+    return json.dumps({"version": VERSION, "arrays": arrays}).encode()
+
+
+def decode(data: bytearray) -> tuple[int, list[Entry]]:
+    """The format version and the entries."""
+    import json
+
+    try:
+        manifest = json.loads(data)
+        version = manifest["version"]
+        if type(version) is not int or version < 1:
+            raise ValueError(f"{version!r} is not a version")
+        if version > VERSION:
+            raise BadFile(
+                f"has format version {version}, which is newer than the {VERSION} that this release reads: "
+                "upgrade packedarray"
+            )
+        entries = [_entry(fields) for fields in manifest["arrays"]]
+        keys = [entry.key for entry in entries]
+        if keys != [None] and not all(isinstance(key, str) for key in keys):
+            raise ValueError("a key is not text")
+        if not len(entries) == len(set(keys)) == len({entry.member for entry in entries}):
+            raise ValueError("a key or a member is listed twice")
+    except (ValueError, TypeError, LookupError, SyntaxError, RecursionError) as error:
+        raise damaged(f"its manifest makes no sense ({type(error).__name__}: {str(error)[:200]})") from None
+    return version, entries
+
+
+def _entry(fields: dict[str, Any]) -> Entry:
+    dtype = _dtype_from_fields(fields["kind"], fields["dtype"])
+    bits = dtype.bits if isinstance(dtype, DType) else max(8 * dtype.itemsize, 1)
+    return Entry(fields["key"], fields["member"], dtype, checked_shape(fields["shape"], bits))

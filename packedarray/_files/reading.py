@@ -1,0 +1,110 @@
+"""`load`: checking a file, and only then allocating or mapping its arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._array import wrap
+from .._dtypes import DType
+from .._ops import buffers
+from .._ops.values import checked_choice
+from . import archive, manifest
+from .archive import ALIGNMENT, BadFile, Member, damaged
+from .manifest import Entry
+
+
+@contextlib.contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[io.BufferedReader, int, list[tuple[Entry, Member]]]]:
+    """The file, its format version, and its arrays, whose sizes have been checked."""
+    name = os.fsdecode(path)
+    with open(name, "rb") as file:
+        try:
+            members = archive.members_of(file)
+            listing = bytearray(members[archive.MANIFEST].size)
+            archive.read_tail(file, members[archive.MANIFEST], listing)
+            version, entries = manifest.decode(listing)
+            yield file, version, [(entry, _member_for(entry, members)) for entry in entries]
+        except BadFile as error:
+            raise ValueError(f"{name!r} {error}") from None
+
+
+def _member_for(entry: Entry, members: dict[str, Member]) -> Member:
+    if entry.member not in members:
+        raise damaged(f"{entry.member!r} is missing")
+    member = members[entry.member]
+    header_bytes = member.size - entry.byte_count
+    if header_bytes <= 0 or header_bytes % ALIGNMENT or member.start % ALIGNMENT:
+        raise damaged(
+            f"{member.name!r} has {member.size} bytes from byte {member.start}, which is not an aligned header and "
+            f"the {entry.byte_count} bytes of {entry.dtype} with shape {entry.shape}"
+        )
+    return member
+
+
+def load(path: str | os.PathLike[str], *, mmap_mode: Literal["r", "c"] | None = None) -> Any:
+    """Load what `save` saved: the array, or the dict. Nothing is ever unpickled.
+
+    Parameters
+    ----------
+    path : str or path-like
+    mmap_mode : {None, "r", "c"}
+        Map the file instead of reading it, and skip the checksums of the data. With "r" the arrays are
+        read-only, and with "c" writes go to memory only.
+
+    Raises
+    ------
+    ValueError
+        If the file is truncated, damaged, foreign or from a newer release.
+
+    Examples
+    --------
+    >>> pk.save("depths.npz", pk.asarray([[1, 2], [3, 4]], pk.uint3))
+    >>> pk.load("depths.npz", mmap_mode="r")[1]
+    PackedArray([3, 4], dtype=uint3)
+    """
+    if mmap_mode in ("r+", "w+"):
+        raise ValueError(
+            f"mmap_mode {mmap_mode!r} would leave the file with wrong checksums: use 'c' and save again, "
+            "or keep the array in a raw file with pk.memmap"
+        )
+    mode = None if mmap_mode is None else checked_choice("mmap_mode", mmap_mode, ("r", "c"))
+    arrays = {}
+    with _opened(path) as (file, _, contents):
+        mapped = None if mode is None else np.asarray(np.memmap(file, np.uint8, mode))
+        for entry, member in contents:
+            if mapped is None:
+                data = np.empty(entry.byte_count, np.uint8)
+                archive.read_tail(file, member, data)
+            else:
+                data = mapped[member.stop - entry.byte_count : member.stop]
+            arrays[entry.key] = _array_over(data, entry)
+    return arrays.get(None, arrays)
+
+
+def _array_over(data: NDArray[np.uint8], entry: Entry) -> Any:
+    if isinstance(entry.dtype, DType):
+        return wrap(buffers.over_buffer(data, entry.dtype._element, entry.shape))
+    return np.ndarray(entry.shape, entry.dtype, data)
+
+
+def describe(path: str | os.PathLike[str]) -> list[str]:
+    """The format version, and then a table of the arrays. Their data is not read."""
+    with _opened(path) as (_, version, contents):
+        rows = [("name", "dtype", "shape", "bytes")]
+        for entry, _member in contents:
+            dtype = f"packed {entry.dtype}" if isinstance(entry.dtype, DType) else str(entry.dtype)
+            name = "(unnamed)" if entry.key is None else repr(entry.key)
+            rows.append((name, dtype, str(entry.shape), f"{entry.byte_count:,}"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "{:{}}  {:{}}  {:{}}  {:>{}}".format(*(x for pair in zip(row, widths, strict=True) for x in pair))
+        for row in rows
+    ]
+    return [f"packedarray file, format version {version}", *lines]

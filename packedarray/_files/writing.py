@@ -1,0 +1,109 @@
+"""`save`: turning arrays into streams of bytes, a block at a time."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packedarray_kernels.view import WORD_BITS, View
+
+from .. import _layout
+from .._device import require_host
+from .._dtypes import BY_ELEMENT
+from .._ops import blocks, foreign, transfer
+from .._ops.values import unwrap
+from . import archive, manifest
+from .archive import ALIGNMENT, BLOCK_BYTES
+from .manifest import Entry
+
+
+def save(path: str | os.PathLike[str], arrays: Any) -> None:
+    """Save an array, or a dict of arrays, as an uncompressed ``.npz`` file at exactly ``path``.
+
+    Packed arrays stay packed, and a view saves only its own elements. The file is replaced in one step: after
+    a crash or a full disk, the old one is whole.
+
+    Parameters
+    ----------
+    path : str or path-like
+    arrays : PackedArray, or dict of str to PackedArray or ndarray
+        Ordinary arrays keep their dtype and shape. They cannot hold Python objects.
+
+    Examples
+    --------
+    >>> pk.save("layer.npz", {"weights": pk.asarray([-8, 7], pk.int4), "scales": np.float32([0.5])})
+    >>> pk.load("layer.npz")
+    {'weights': PackedArray([-8,  7], dtype=int4), 'scales': array([0.5], dtype=float32)}
+    """
+    if not isinstance(arrays, Mapping):
+        checked = [_checked(None, arrays)]
+    elif others := [key for key in arrays if not isinstance(key, str)]:
+        raise TypeError(f"keys must be str, and {others[0]!r} is {type(others[0]).__name__}: convert it with str()")
+    else:
+        checked = [_checked(key, array) for key, array in arrays.items()]
+    listing = manifest.encode([entry for entry, _ in checked])
+    members = [(entry.member, _as_npy(entry, array)) for entry, array in checked]
+    with archive.replacing(os.fsdecode(path)) as file:
+        archive.write(file, [(archive.MANIFEST, [listing]), *members])
+
+
+def _checked(key: str | None, given: Any) -> tuple[Entry, blocks.Array]:
+    array, member = foreign.adopt(unwrap(given)), manifest.member_name(key)
+    require_host("saving", array)
+    if isinstance(array, View):
+        return Entry(key, member, BY_ELEMENT[array.element], array.shape), array
+    what = "the array" if key is None else repr(key)
+    if hasattr(array, "mask") and isinstance(array, np.ndarray):
+        raise TypeError(f"cannot save {what}, a masked array: save its data and its mask under two keys")
+    array = np.asarray(array)
+    if not manifest.can_store(array.dtype):
+        raise TypeError(
+            f"cannot save {what}, of type {type(given).__name__} and dtype {array.dtype}: files hold no pickles, "
+            "so convert it to an array of numbers or of fixed-width text"
+        )
+    return Entry(key, member, array.dtype, array.shape), array
+
+
+def _as_npy(entry: Entry, array: blocks.Array) -> Iterator[Any]:
+    yield _npy_header(*entry.stored)
+    if entry.byte_count:
+        for block in _packed_blocks(array) if isinstance(array, View) else _ordinary_blocks(array):
+            yield block.reshape(-1).view(np.uint8)
+
+
+def _npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """NumPy's public functions write no version 3 header, which field names outside ASCII need."""
+    text = repr({"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}).encode()
+    version, start = (1, "<8sH") if text.isascii() and len(text) < 65536 - ALIGNMENT else (3, "<8sI")
+    text += b" " * (-(struct.calcsize(start) + len(text) + 1) % ALIGNMENT) + b"\n"
+    return struct.pack(start, np.lib.format.magic(version, 0), len(text)) + text
+
+
+def _ordinary_blocks(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    # As plain bytes, records are copied with the gaps between their fields, which would otherwise be left unset.
+    items = array.view(f"V{array.itemsize}")
+    for region in blocks.Grid(array.shape, BLOCK_BYTES // array.itemsize):
+        yield blocks.part(items, region).copy()
+
+
+def _packed_blocks(view: View) -> Iterator[NDArray[np.uint32]]:
+    """The words of a dense copy. Each block is good until the next is asked for.
+
+    The checksum is taken of these copies, so it holds even if another thread is writing to the array.
+    """
+    bits = view.element.bits
+    words, carried = np.zeros(min(BLOCK_BYTES // 4, view.size) + 2, np.uint32), 0
+    for region in blocks.Grid(view.shape, 8 * BLOCK_BYTES // bits):
+        part = _layout.crop(view, region)
+        target = View(words, view.element, part.shape, _layout.dense_strides(part.shape, bits), carried)
+        transfer.assign(target, part, "wrap", fresh=True)
+        whole, carried = divmod(carried + part.size * bits, WORD_BITS)
+        yield words[:whole]
+        words[0] = words[whole] & (1 << carried) - 1
+    if carried:
+        yield words[:1]

@@ -1,0 +1,68 @@
+"""Arrays of other libraries that `numpy.asarray` would misread, unpack or refuse.
+
+None is imported here: whoever holds one of its arrays has imported it already. The arrays of ml_dtypes are
+NumPy arrays, and need nothing.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from packedarray_kernels.view import Element, View
+
+from .._device import allocate
+
+_BOOL = Element("b", 1)
+
+
+def adopt(x: Any) -> Any:
+    """A packed copy of a bitarray or of Arrow bools, the NumPy array of a CPU tensor, or else ``x`` itself."""
+    if isinstance(x, np.ndarray | int):
+        return x
+    if (bitarray := sys.modules.get("bitarray")) and isinstance(x, bitarray.bitarray):
+        return _from_bitarray(bitarray, x)
+    if (pyarrow := sys.modules.get("pyarrow")) and isinstance(x, pyarrow.Array | pyarrow.ChunkedArray):
+        return _from_arrow(pyarrow, x)
+    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor) and x.is_cpu:
+        # NumPy has no bfloat16 or float8. Float32 holds them exactly.
+        narrow = x.is_floating_point() and x.dtype not in (torch.float16, torch.float32, torch.float64)
+        return (x.detach().float() if narrow else x).numpy(force=True)
+    return x
+
+
+def _copy_of_bits(buffer: Any, count: int) -> View:
+    view, byte_count = allocate((count,), _BOOL), -(-count // 8)
+    if count:
+        view.data.view(np.uint8)[:byte_count] = np.frombuffer(buffer, np.uint8, byte_count)
+    return view
+
+
+def _with_clean_padding(view: View) -> View:
+    if spare := view.size % 32:
+        view.data[-1] &= (1 << spare) - 1
+    return view
+
+
+def _from_bitarray(bitarray: Any, bits: Any) -> View:
+    view = _copy_of_bits(bits, len(bits))
+    if bits.endian == "big":
+        bitarray.bitarray(buffer=view.data.view(np.uint8)).bytereverse()
+    return _with_clean_padding(view)
+
+
+def _from_arrow(pyarrow: Any, array: Any) -> Any:
+    if array.null_count:
+        raise ValueError(
+            f"the Arrow array has {array.null_count} nulls, and a packed array can hold none: "
+            "call its fill_null or drop_null first"
+        )
+    if array.type != pyarrow.bool_():
+        return array
+    if isinstance(array, pyarrow.ChunkedArray):
+        array = array.combine_chunks()
+    if array.offset:
+        array = pyarrow.concat_arrays([array])  # This shifts a slice's bits to the start of a new buffer.
+    return _with_clean_padding(_copy_of_bits(array.buffers()[1], len(array)))

@@ -15,6 +15,7 @@ from packedarray_kernels.view import Shape, View
 
 from . import _device, _layout
 from ._dtypes import BY_ELEMENT, DType, DTypeLike, element_of
+from ._hooks import Hooks
 from ._layout import ShapeLike
 from ._methods import Methods
 from ._named_dtypes import int4
@@ -64,7 +65,7 @@ class Flags:
         return "\n".join(f"  {name} : {self[name]}" for name in ("C_CONTIGUOUS", "F_CONTIGUOUS", "WRITEABLE"))
 
 
-class PackedArray(Methods):
+class PackedArray(Methods, Hooks):
     """An n-dimensional array of 1- to 32-bit integers or bools, packed into 32-bit words.
 
     Parameters

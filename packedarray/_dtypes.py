@@ -10,6 +10,8 @@ import numpy as np
 from packedarray_kernels.formulas import common_element
 from packedarray_kernels.view import WORD_BITS, Element
 
+from ._extras import patch_dask
+
 DTypeLike: TypeAlias = "DType | str | type | np.dtype[Any]"
 
 
@@ -70,6 +72,10 @@ class DType:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dtype, (self.name,)
+
+    def __dask_tokenize__(self) -> tuple[str, str]:
+        patch_dask()
+        return "packedarray", self.name
 
     def __repr__(self) -> str:
         return f"packedarray.dtype({self.name!r})"

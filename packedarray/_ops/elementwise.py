@@ -17,7 +17,7 @@ from .. import _device, _layout
 from .._device import allocate, backend, device_of, on_host
 from .._dtypes import numpy_dtype, packed_or_none, promote
 from .._layout import Region
-from . import blocks, transfer
+from . import blocks, foreign, transfer
 from .blocks import Array, Scratch
 from .values import fit_number, require_writeable
 
@@ -51,7 +51,8 @@ def as_operand(x: Any) -> Any:
         return x
     if _device.is_device_array(x):
         raise TypeError("no kernel mixes packed and ordinary device arrays: pack it with pk.asarray, or use to_device")
-    return np.asarray(x)
+    x = foreign.adopt(x)
+    return x if isinstance(x, View) else np.asarray(x)
 
 
 def probe(x: Any) -> Any:

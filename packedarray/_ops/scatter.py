@@ -16,7 +16,7 @@ from .. import _device, _layout
 from .._device import backend, device_of, is_device_array, on_host, ordinary_view
 from .._dtypes import numpy_dtype
 from .._layout import Region
-from . import blocks, transfer
+from . import blocks, foreign, transfer
 from .blocks import Array, Grid, Scratch
 from .values import (
     as_array,
@@ -34,7 +34,7 @@ _FAR = 1 << 62  # Outside every array.
 
 def as_indices(indices: Any) -> Any:
     """A view or NumPy array of integers or bools. A device array comes back as a view."""
-    given = unwrap(indices)
+    given = foreign.adopt(unwrap(indices))
     if is_device_array(given):
         given = ordinary_view(given)
     if isinstance(given, View):

@@ -1,0 +1,118 @@
+"""The functions of Dask that need to know about packed chunks, and what each becomes."""
+
+from __future__ import annotations
+
+import functools
+import uuid
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import dask.array as da
+import numpy as np
+from dask.array.core import Array, load_store_chunk
+
+from .._array import PackedArray
+from .._creation import asarray
+from .._dtypes import DType, packed_or_none
+from .tracking import is_packed, tracked
+
+# Dask builds these from operators, which would wrap at the packed width. NumPy's own unpack first.
+_UNPACKING = ("average", "diff", "ediff1d", "gradient", "outer")
+
+
+def converted(array: Any, convert: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """``convert`` on each chunk. Trying it on the meta checks the arguments, and gives the new meta."""
+    meta = convert(np.zeros_like(array._meta), *args, **options)
+    return array.map_blocks(functools.partial(_convert, convert, args, options), meta=meta, token=convert.__name__)
+
+
+def _convert(convert: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any], chunk: Any) -> Any:
+    return convert(chunk, *args, **options)
+
+
+def unpacked(x: Any, dtype: Any = None) -> Any:
+    """``x`` with ordinary chunks, if it is packed."""
+    return x.astype(np.dtype(x.dtype if dtype is None else dtype)) if is_packed(x) else x
+
+
+def _astype(original: Any, self: Any, dtype: Any, **options: Any) -> Any:
+    if not is_packed(self):
+        return original(self, dtype, **options)
+    return self if packed_or_none(dtype) is self.dtype else converted(self, PackedArray.astype, dtype, **options)
+
+
+def _view(original: Any, self: Any, *args: Any, **options: Any) -> Any:
+    if is_packed(self):
+        raise TypeError(
+            f"Dask would view packed {self.dtype} as if it were {self.dtype.dtype}: "
+            "call PackedArray.view inside map_blocks, or use packedarray.dask.unpack first"
+        )
+    return original(self, *args, **options)
+
+
+def _setitem(original: Any, self: Any, key: Any, value: Any) -> None:
+    """Assignment through a mask is `where`, whose result may be wider than its target."""
+    dtype = self.dtype
+    original(self, key, value)
+    if isinstance(dtype, DType) and self.dtype is not dtype:
+        packed = converted(self, asarray, dtype)
+        self._meta, self.dask, self._name = packed._meta, packed.dask, packed.name
+
+
+class _Target:
+    """A PackedArray that `dask.array.store` writes to. Writes to a copy in another process would be lost."""
+
+    def __init__(self, array: PackedArray) -> None:
+        self._array, self._token = array, uuid.uuid4().hex
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._array[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._array[key] = value
+
+    def __dask_tokenize__(self) -> str:
+        return self._token  # Two targets are not the same for holding the same values.
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("workers in other processes cannot store into this PackedArray: pass scheduler='threads'")
+
+
+def _map_blocks(original: Any, self: Any, func: Any, *args: Any, **options: Any) -> Any:
+    if func is load_store_chunk and isinstance(args[0], PackedArray):
+        args = (_Target(args[0]), *args[1:])
+    return original(self, func, *args, **options)
+
+
+def _unpacking(original: Any, *args: Any, **options: Any) -> Any:
+    return original(*map(unpacked, args), **{name: unpacked(value) for name, value in options.items()})
+
+
+def _dot(original: Any, a: Any, b: Any) -> Any:
+    """As for a PackedArray, products of vectors and matrices are those of `@`, which widens."""
+    widens = (is_packed(a) or is_packed(b)) and {np.ndim(a), np.ndim(b)} <= {1, 2}
+    return da.matmul(a, b) if widens else original(a, b)
+
+
+def _patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(*args: Any, **options: Any) -> Any:
+        return replacement(original, *args, **options)
+
+    patched.__module__ = owner.__module__ if isinstance(owner, type) else owner.__name__  # Where pickle looks.
+    setattr(owner, name, patched)
+
+
+def install() -> None:
+    da.register_chunk_type(PackedArray)
+    Array.__new__ = staticmethod(tracked)
+    _patch(Array, "astype", _astype)
+    _patch(Array, "view", _view)
+    _patch(Array, "__setitem__", _setitem)
+    _patch(Array, "map_blocks", _map_blocks)
+    _patch(Array, "dot", _dot)
+    _patch(da, "dot", _dot)
+    for name in _UNPACKING:
+        _patch(da, name, _unpacking)

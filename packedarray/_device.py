@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 import math
-from types import SimpleNamespace
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from packedarray_kernels.view import View
 
-from . import elementwise
+from .._device import is_device_array, on_host
+from . import elementwise, transfer
 from .elementwise import Job, as_operand, packed_type, probe
 
 
@@ -19,6 +20,9 @@ def _where_block(condition: Any, x: Any, y: Any, out: tuple[NDArray[Any]]) -> No
 
 def where(condition: Any, x: Any, y: Any) -> Any:
     """The result's type comes from ``x`` and ``y`` alone, so it is packed even under a NumPy mask."""
+    if is_device_array(condition) or (isinstance(condition, View) and not on_host(condition)):
+        is_mask = isinstance(condition, View) and condition.element.boolean
+        condition = condition if is_mask else transfer.pack(condition, elementwise.BOOL)
     condition, x, y = map(as_operand, (condition, x, y))
     numpy_type = np.where(np.empty(0, np.bool_), probe(x), probe(y)).dtype
     wanted = packed_type([x, y], numpy_type)

@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -48,11 +49,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def device(monkeypatch):
+def device():
     """Fail the test that caused a fault, even if it never waited for the result."""
     from numba import cuda
 
-    monkeypatch.setattr(cuda.config, "CUDA_LOW_OCCUPANCY_WARNINGS", False)
+    warnings.filterwarnings("ignore", "Grid size")
     if has_gpu():
         yield
         cuda.synchronize()

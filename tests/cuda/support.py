@@ -30,7 +30,9 @@ def on_host(array):
     if isinstance(array, pk.PackedArray):
         assert array.device == "cuda"
         return array.to_device("cpu").unpack()
-    return cuda.as_cuda_array(array).copy_to_host()
+    values = cuda.as_cuda_array(array).copy_to_host()
+    cuda.synchronize()  # Numba only queues the copy of an array that names a stream.
+    return values
 
 
 def assert_holds(array, expected):

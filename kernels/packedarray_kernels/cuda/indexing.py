@@ -9,6 +9,7 @@ from .. import emulation
 from ..backend import Constant
 from ..builder import Value
 from ..view import WORD_BITS, Store, View
+from .elementwise import convert
 from .launch import Launch, remembered, threads_sharing
 from .layout import Layout, Operand, Walk, describe
 from .operands import Cursor, load, store, write_word
@@ -19,7 +20,10 @@ from .thread import WARP_SIZE, Thread
 
 
 def gather(values: View, source: View, indices: View) -> None:
-    _run(source, indices, values, None)
+    if source.size:
+        _run(source, indices, values, None)
+    else:
+        convert(values, Constant(0, source.element), "wrap")
 
 
 def scatter(target: View, indices: View, values: View | Constant, store: Store) -> None:

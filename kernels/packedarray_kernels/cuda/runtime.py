@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings.driver import CUdeviceptr
-from cuda.core import LEGACY_DEFAULT_STREAM, Device, LaunchConfig, launch
+from cuda.core import LEGACY_DEFAULT_STREAM, LaunchConfig, launch
 from numba import cuda
 from numba.cuda import types
 from numba.cuda.cudadrv.devicearray import DeviceNDArray
@@ -81,7 +81,7 @@ class DeviceArray(DeviceNDArray):  # type: ignore[misc]
 def allocate(shape: Shape, strides: Shape, dtype: np.dtype[Any], byte_count: int) -> Any:
     """An array from the device's pool. Numba's own allocator would stall the device to release one."""
     context = cuda.current_context()
-    buffer = Device(context.device.id).allocate(byte_count, stream=LEGACY_DEFAULT_STREAM)
+    buffer = context.device._dev.allocate(byte_count, stream=LEGACY_DEFAULT_STREAM)
     memory = MemoryPointer(context, CUdeviceptr(int(buffer.handle)), byte_count, owner=buffer)
     return DeviceArray(shape, strides, dtype, gpu_data=memory)
 

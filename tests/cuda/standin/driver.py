@@ -178,8 +178,6 @@ class Driver:
     def cuStreamCreate(self, result, non_blocking):
         self.streams.create(self._new_handle(result), blocking=not _int(non_blocking))
 
-    cuStreamCreateWithPriority = cuStreamCreate
-
     def cuStreamGetCtx(self, stream, result):
         _put64(result, _CONTEXT)
 
@@ -247,6 +245,12 @@ class Driver:
 
     def cuMemcpyHtoD(self, address, host, byte_count):
         return self.cuMemcpyHtoDAsync(address, host, byte_count, LEGACY) or self.cuStreamSynchronize(LEGACY)
+
+    def cuMemcpyDtoDAsync(self, target, source, byte_count, stream):
+        def copy():
+            self.memory.span(target, byte_count)[:] = self.memory.span(source, byte_count)
+
+        return self._submit(stream, copy)
 
     def cuMemcpyDtoHAsync(self, host, address, byte_count, stream):
         return self._submit(

@@ -87,9 +87,7 @@ def _shared_object(addresses):
     hashes_at = symbols_at + len(symbols)
     names_at = hashes_at + len(hashes)
     # DT_HASH, DT_STRTAB, DT_SYMTAB, DT_STRSZ, DT_SYMENT, DT_SONAME and DT_NULL
-    dynamic = struct.pack(
-        "<14Q", 4, hashes_at, 5, names_at, 6, symbols_at, 10, len(names), 11, 24, 14, 1, 0, 0
-    )
+    dynamic = struct.pack("<14Q", 4, hashes_at, 5, names_at, 6, symbols_at, 10, len(names), 11, 24, 14, 1, 0, 0)
 
     def segment(kind, start, size, alignment):
         read_write = 6

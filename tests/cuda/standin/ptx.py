@@ -108,9 +108,7 @@ class _Body:
         return "\n".join([*lines, "  return"])
 
     def statement(self, text):
-        negated, guard, self.opcode, rest = re.fullmatch(
-            r"(?:@(!?)(\S+)\s+)?(\S+)\s*(.*)", text, re.S
-        ).groups()
+        negated, guard, self.opcode, rest = re.fullmatch(r"(?:@(!?)(\S+)\s+)?(\S+)\s*(.*)", text, re.S).groups()
         operands = [operand.strip() for operand in re.findall(r"\s*(\{.*?\}|[^,]+)", rest, re.S)]
         for pattern, translator in _TRANSLATORS:
             if match := re.fullmatch(pattern, self.opcode):
@@ -130,9 +128,7 @@ class _Body:
             pattern = _name(operand)
         else:
             pattern = f"({_name(operand)} & {(1 << bits) - 1})"
-        return {"s": f"signed({pattern}, {bits})", "f": f"to_float({pattern}, {bits})"}.get(
-            type_name[0], pattern
-        )
+        return {"s": f"signed({pattern}, {bits})", "f": f"to_float({pattern}, {bits})"}.get(type_name[0], pattern)
 
     def bits(self, operand, type_name):
         """An operand's bit pattern, whatever its type."""
@@ -151,9 +147,7 @@ class _Body:
 
     def join(self, operands, type_name):
         bits = _width(type_name)
-        return " | ".join(
-            f"{self.bits(operand, type_name)} << {k * bits}" for k, operand in enumerate(operands)
-        )
+        return " | ".join(f"{self.bits(operand, type_name)} << {k * bits}" for k, operand in enumerate(operands))
 
     def access(self, address):
         return f"yield; executed[{self.opcode!r}] += 1; address = {_name(address.strip('[]'))}"
@@ -176,9 +170,7 @@ class _Body:
     def move(self, type_name, result, value):
         if "{" in result:
             registers = _vector(result)
-            return self.split(
-                registers, self.bits(value, type_name), f"b{_width(type_name) // len(registers)}"
-            )
+            return self.split(registers, self.bits(value, type_name), f"b{_width(type_name) // len(registers)}")
         parts = _vector(value)
         return self.set(result, self.join(parts, f"b{_width(type_name) // len(parts)}"))
 
@@ -197,9 +189,7 @@ class _Body:
         return self.set(result, f"{self.get(a, type_name)} {_COMPARISONS[relation]} {self.get(b, type_name)}")
 
     def select(self, type_name, result, a, b, condition):
-        return self.set(
-            result, f"{self.bits(a, type_name)} if {_name(condition)} else {self.bits(b, type_name)}"
-        )
+        return self.set(result, f"{self.bits(a, type_name)} if {_name(condition)} else {self.bits(b, type_name)}")
 
     def load_parameter(self, type_name, result, parameter):
         return self.split([result], f"parameters[{self.parameters.index(parameter.strip('[]'))}]", type_name)
@@ -251,10 +241,7 @@ _TRANSLATORS = [
     (rf"ld(?:\.global)?(?:\.nc)?(?:\.v[24])?\.({_ANY})", _Body.load),
     (rf"st(?:\.global)?(?:\.v[24])?\.({_ANY})", _Body.store),
     (rf"atom(?:\.global)?\.({'|'.join(_ATOMICS)})\.({_TYPE})", _Body.atomic),
-    (
-        rf"red\.global\.(and|or|add)\.({_TYPE})",
-        lambda body, op, kind, *rest: body.atomic(op, kind, "_", *rest),
-    ),
+    (rf"red\.global\.(and|or|add)\.({_TYPE})", lambda body, op, kind, *rest: body.atomic(op, kind, "_", *rest)),
     (r"shfl\.sync\.(idx|bfly)\.b32", _Body.shuffle),
     (r"vote\.sync\.any\.pred", _Body.vote_any),
     (r"vote\.sync\.ballot\.b32", _Body.vote_ballot),

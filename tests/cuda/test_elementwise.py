@@ -1,0 +1,112 @@
+"""Operators, `where` and `lookup` on the device."""
+
+import itertools
+
+import numpy as np
+import pytest
+from numba import cuda
+
+import packedarray as pk
+from tests.cuda.support import LONG, Pair, assert_holds, on_device, wrapped
+
+UNARY = [np.negative, np.positive, np.absolute, np.invert, np.square, np.logical_not]
+BINARY = [
+    *(np.add, np.subtract, np.multiply, np.minimum, np.maximum, np.left_shift, np.right_shift),
+    *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.logical_and, np.logical_or, np.logical_xor),
+    *(np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal),
+]
+DTYPES = ["int4", *(pytest.param(name, marks=pytest.mark.slow) for name in ("int1", "uint2", "int3", "uint4"))]
+
+
+def check(function, *pairs, views=None):
+    views = views or [...] * len(pairs)
+    result = function(*(pair.packed[view] for pair, view in zip(pairs, views, strict=True)))
+    operands = (pair.expected[view] for pair, view in zip(pairs, views, strict=True))
+    expected = function(*(x if x.dtype == bool else x.astype(np.int64) for x in operands))
+    assert_holds(result, wrapped(expected, result.dtype))
+
+
+@pytest.mark.parametrize("name", DTYPES)
+@pytest.mark.parametrize("ufunc", UNARY + BINARY, ids=lambda ufunc: ufunc.__name__)
+def test_every_pair_of_values(ufunc, name):
+    dtype = pk.dtype(name)
+    pairs = np.array(list(itertools.product(range(dtype.min, dtype.max + 1), repeat=2)))
+    # An odd number of pairs moves each one to another lane every time round.
+    operands = np.resize(np.concatenate([pairs, pairs[:1]]), (LONG, 2)).T[: ufunc.nin]
+    result = ufunc(*(on_device(operand, dtype) for operand in operands))
+    expected = ufunc(*operands)
+    assert result.dtype == (pk.bool_ if expected.dtype == bool else dtype)
+    assert_holds(result, wrapped(expected, result.dtype))
+
+
+@pytest.mark.parametrize("ufunc", [np.bitwise_and, np.add, np.not_equal, np.invert], ids=lambda f: f.__name__)
+@pytest.mark.parametrize("name", ["bool", "bool8"])
+def test_bools(ufunc, name):
+    check(ufunc, *(Pair(name, LONG, seed) for seed in range(ufunc.nin)))
+
+
+@pytest.mark.parametrize("names", [("int4", "uint4"), ("bool", "int2"), ("uint12", "uint12"), ("uint31", "int3")])
+@pytest.mark.parametrize("ufunc", [np.subtract, np.less], ids=lambda f: f.__name__)
+def test_other_widths_and_mixtures(ufunc, names):
+    a, b = (Pair(name, LONG, seed) for seed, name in enumerate(names))
+    check(ufunc, a, b)
+
+
+MISMATCHES = {
+    "shifted": (np.s_[:, 1:], np.s_[:, :-1]),
+    "broadcast row": (..., 0),
+    "broadcast column": (..., np.s_[:, :1]),
+    "reversed": (..., np.s_[:, ::-1]),
+}
+
+
+@pytest.mark.parametrize("name", ["int4", "uint3"])
+@pytest.mark.parametrize("views", MISMATCHES.values(), ids=MISMATCHES)
+def test_operands_that_do_not_line_up(name, views):
+    check(np.add, Pair(name, (5, 384)), Pair(name, (5, 384), seed=1), views=views)
+
+
+@pytest.mark.parametrize("name", ["int4", "uint3"])
+def test_python_scalars(name):
+    pair = Pair(name, LONG)
+    for function in (lambda x: 3 - x, lambda x: x ^ 5, lambda x: x >= 2, lambda x: x < 1000, lambda x: x.clip(1, 5)):
+        check(function, pair)
+
+
+def test_an_ordinary_device_array_is_an_operand_once_it_is_packed():
+    pair, other = Pair(pk.int4, LONG), np.arange(LONG, dtype=np.int16) - 600
+    assert_holds(pair.packed * pk.asarray(cuda.to_device(other)), pair.expected * other)
+    with pytest.raises(TypeError, match=r"pk\.asarray"):
+        pair.packed * cuda.to_device(other)
+
+
+@pytest.mark.parametrize("view", [np.s_[5:-3], np.s_[1::2]], ids=["dense", "stepped"])
+@pytest.mark.parametrize("name", ["int4", "uint3", "int17"])
+def test_in_place_on_a_view(name, view):
+    pair = Pair(name, LONG)
+    pair.packed[view] += 3
+    pair.expected[view] = wrapped(pair.expected[view].astype(np.int64) + 3, name)
+    pair.check()
+
+
+@pytest.mark.parametrize("names", [("bool", "int4", "int4"), ("uint2", "int3", "uint7"), ("bool", "bool", "bool")])
+def test_where(names):
+    check(np.where, *(Pair(name, LONG, seed) for seed, name in enumerate(names)))
+
+
+def test_where_under_an_ordinary_device_mask():
+    pair, mask = Pair(pk.int4, LONG), np.arange(LONG) % 3 == 0
+    assert_holds(np.where(cuda.to_device(mask), pair.packed, -1), np.where(mask, pair.expected, -1))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("uint4", "f4"), ("uint2", "i1"), ("uint3", "f2"), ("uint9", "f8")])
+def test_lookup(name, dtype):
+    pair = Pair(name, LONG)
+    table = np.random.default_rng(1).uniform(-100, 100, 2 ** pk.dtype(name).bits).astype(dtype)
+    assert_holds(pk.lookup(table, pair.packed), table[pair.expected])
+    assert_holds(pk.lookup(cuda.to_device(table), pair.packed[::-3]), table[pair.expected[::-3]])
+
+
+def test_more_groups_than_threads():
+    # The stand-in's grids stop at 8,192 threads.
+    check(np.add, Pair(pk.int32, 40_000), Pair(pk.int32, 40_000, seed=1))

@@ -1,0 +1,56 @@
+"""The example, the benchmark and the manual's page all run."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import packedarray as pk
+from benchmarks import gpu
+from examples import breadth_first_search
+
+ROOT = Path(__file__).parents[2]
+
+
+def depths_by_numpy(edges):
+    depths, level = np.full(len(edges), -1), 0
+    depths[0] = 0
+    while (frontier := np.flatnonzero(depths == level)).size:
+        reached, level = edges[frontier].ravel(), level + 1
+        depths[reached[depths[reached] < 0]] = level
+    return depths
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_breadth_first_search(device):
+    edges = breadth_first_search.random_graph(700, degree=3)
+    visited, depths = (a.to_device("cpu").unpack() for a in breadth_first_search.search(edges, 0, device))
+    expected = depths_by_numpy(edges)
+    assert 0 < visited.sum() < 700
+    np.testing.assert_array_equal(np.where(visited, depths.astype(int), -1), expected)
+
+
+def test_breadth_first_search_refuses_a_depth_that_does_not_fit():
+    chain = np.minimum(np.arange(1, 6), 4)[:, None]
+    with pytest.raises(OverflowError, match="depth 4 is more than uint2 holds"):
+        breadth_first_search.search(chain, 0, "cuda", pk.uint2)
+
+
+def test_breadth_first_search_from_the_command_line(capsys):
+    breadth_first_search.main(["cuda", "--nodes", "600"])
+    depths = depths_by_numpy(breadth_first_search.random_graph(600))
+    assert f"reached {(depths >= 0).sum()} of 600 nodes, at most {depths.max()} steps" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_and_finds_every_result_right(capsys):
+    peer = gpu.Peer("NumPy", lambda array: array.copy_to_host(), np.packbits)
+    assert gpu.run(1024, 2048, 256, peer, batches=1, calls_per_batch=1) == 0
+    assert capsys.readouterr().out.count("| random gather |") == 2
+
+
+def test_the_code_in_the_manual():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/cuda.md").read_text(), re.S)
+    assert blocks
+    exec("\n".join(blocks), {})

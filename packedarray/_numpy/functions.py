@@ -16,7 +16,7 @@ from packedarray_kernels.view import View
 
 from .. import _device, _layout
 from .._dtypes import DType, packed_or_none
-from .._ops import assembling, choosing, counting, elementwise, matmul, reductions, transfer
+from .._ops import assembling, choosing, counting, elementwise, matmul, reductions, statistics, transfer
 from .._ops.reductions import NOTHING
 from .fallback import call_unpacked, substitute
 from .ufuncs import is_special_array
@@ -145,7 +145,7 @@ def _extreme(ufunc: np.ufunc, dtype: Any = None) -> Callable[..., Any]:
 
 def _arg_extreme(greatest: bool) -> Callable[..., Any]:
     def entry(view: View, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
-        return reductions.arg_extreme(view, greatest, axis, out, keepdims)
+        return statistics.arg_extreme(view, greatest, axis, out, keepdims)
 
     return _on_packed(entry)
 
@@ -159,7 +159,7 @@ def _mean(
     *,
     where: Any = True,
 ) -> Any:
-    return reductions.moment(view, "mean", axis, dtype, out, keepdims, where)
+    return statistics.moment(view, "mean", axis, dtype, out, keepdims, where)
 
 
 def _spread(order: str) -> Callable[..., Any]:
@@ -169,7 +169,7 @@ def _spread(order: str) -> Callable[..., Any]:
     ) -> Any:  # fmt: skip
         if correction is not None and ddof:
             raise ValueError("ddof and correction can't be provided simultaneously.")
-        return reductions.moment(view, order, axis, dtype, out, keepdims, where, correction or ddof, mean)
+        return statistics.moment(view, order, axis, dtype, out, keepdims, where, correction or ddof, mean)
 
     return _on_packed(entry)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from packedarray_kernels.view import View
 
-from .._ops import at, elementwise, matmul, reductions
+from .._ops import at, elementwise, folding, matmul, reductions
 from .fallback import call_unpacked
 
 
@@ -39,4 +39,4 @@ def _matmul(a: Any, b: Any, out: Any = None) -> Any:
     if out is not None:  # NumPy's casting rule, on empty operands.
         first, second, result = (elementwise.probe(elementwise.as_operand(x)).reshape(0, 0) for x in (a, b, out))
         np.matmul(first, second, out=result)
-    return reductions.deliver(product, out)
+    return folding.deliver(product, out)

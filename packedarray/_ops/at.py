@@ -14,7 +14,7 @@ from packedarray_kernels.view import View
 from .. import _layout
 from .._device import cpu, require_host
 from . import blocks, elementwise, scatter, transfer
-from .selection import INDEX_BLOCK, is_array, parse, select
+from .selection import is_array, parse, select
 from .values import extremes, require_writeable
 
 
@@ -38,7 +38,7 @@ def at(ufunc: np.ufunc, view: View, key: Any, *operands: Any) -> None:
     compiled = len(others) == 1 and ufunc.__name__ in FORMULAS and not view.element.boolean
     compiled = compiled and np.can_cast(elementwise.probe(others[0]).dtype, np.int64)
     flat, first = selection.flat()
-    for region, steps in selection.pieces(flat.strides[0], INDEX_BLOCK, whole_rows=False):
+    for region, steps in selection.pieces(flat.strides[0], whole_rows=False):
         steps += first
         parts = [blocks.part(x, region) for x in others]
         if compiled:

@@ -28,6 +28,7 @@ MAX_WORKERS = 8
 # The side of a tile whose operands disagree on the fastest axis. An odd number of cache lines spreads a
 # tile's columns over all the sets of a cache.
 _TILE = 320
+AWKWARD_SIZE = 4096  # Below this, no layout is worth the overhead of blocks.
 _MAX_STEP = 8  # Up to this step, unpacking the elements in between beats reaching each one singly.
 
 
@@ -143,7 +144,7 @@ def distinct(array: Array) -> Any:
 
 def is_awkward(view: View) -> bool:
     """Whether `read` gets at a large view faster than kernels do, by unpacking it in storage order."""
-    if view.size < 4096:
+    if view.size < AWKWARD_SIZE:
         return False
     axis, bits = fastest_axis(view.shape, view.strides), view.element.bits
     if axis is None:

@@ -15,7 +15,7 @@ from .. import _device, _layout
 from .._device import allocate, backend, cpu, device_of, on_host, ordinary_view, require_host
 from .._dtypes import numpy_dtype
 from .._layout import Region
-from . import blocks, elementwise, reductions, transfer
+from . import blocks, elementwise, folding, reductions, transfer
 from .blocks import Grid, Scratch
 from .values import extremes
 
@@ -34,7 +34,7 @@ def histogram(view: View, axis: Any = None) -> NDArray[np.int64]:
             f"bincount has a bin for every value, so it takes at most {MAX_COUNTED_BITS} bits, not {element.bits}: "
             "use np.unique(a, return_counts=True)"
         )
-    axes = reductions.checked_axes(axis, view.ndim)
+    axes = folding.checked_axes(axis, view.ndim)
     kept = [k for k in range(view.ndim) if k not in axes]
     if view.size == 0:
         return np.zeros((*(view.shape[k] for k in kept), element.max - element.min + 1), np.int64)

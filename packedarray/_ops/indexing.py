@@ -13,11 +13,12 @@ from .. import _layout
 from .._device import allocate, cpu, device_of, on_host
 from . import blocks, scatter, transfer
 from .device_indexing import flat_indices
-from .selection import INDEX_BLOCK, Selection, is_array, parse, select
+from .selection import Selection, is_array, parse, select
 from .values import as_array, require_writeable
 
 _LEAST_ROW = 4  # Shorter rows go quicker an element at a time.
 _LONG_ROW = 1 << 18  # Longer ones go one to a call.
+_GATHER_BLOCK = 1 << 21
 _ROW_BLOCK_BITS = 1 << 25
 
 
@@ -62,7 +63,7 @@ def take_flat(view: View, indices: blocks.Array) -> View:
 
 
 def _gather_into(result: View, view: View, indices: blocks.Array) -> None:
-    for region in blocks.Grid(indices.shape, 16 * INDEX_BLOCK if on_host(result) else indices.size):
+    for region in blocks.Grid(indices.shape, _GATHER_BLOCK if on_host(result) else indices.size):
         values = scatter.gather(view, blocks.part(indices, region), mode="drop")
         transfer.assign(_layout.crop(result, region), values, "wrap", fresh=True)
 
@@ -87,11 +88,11 @@ def _take(selection: Selection, result: View) -> None:
     elif not on_host(selection.view):
         _gather_into(result, *flat_indices(selection))
     elif _by_rows(selection):
-        for region, offsets in selection.pieces(1, INDEX_BLOCK, whole_rows=True):
+        for region, offsets in selection.pieces(1, whole_rows=True):
             cpu.copy_rows(_layout.crop(result, region), selection.row, offsets, to_rows=False)
     else:
         flat, first = selection.flat()
-        for region, steps in selection.pieces(flat.strides[0], INDEX_BLOCK, whole_rows=False):
+        for region, steps in selection.pieces(flat.strides[0], whole_rows=False):
             steps += first
             _gather_into(_layout.crop(result, region), flat, steps)
 
@@ -105,15 +106,15 @@ def _put(selection: Selection, values: Any) -> None:
         _put_rows(selection, values)
     else:
         flat, first = selection.flat()
-        for region, steps in selection.pieces(flat.strides[0], INDEX_BLOCK, whole_rows=False):
+        for region, steps in selection.pieces(flat.strides[0], whole_rows=False):
             steps += first
             scatter.store_checked(flat, steps, scatter.value_part(values, region), "wrap")
 
 
 def _put_rows(selection: Selection, values: Any) -> None:
     row = selection.row
-    limit = 1 if row.size > _LONG_ROW else min(INDEX_BLOCK, _ROW_BLOCK_BITS // (row.size * row.element.bits))
-    for region, offsets in selection.pieces(1, limit, whole_rows=True):
+    limit = 1 if row.size > _LONG_ROW else _ROW_BLOCK_BITS // (row.size * row.element.bits)
+    for region, offsets in selection.pieces(1, whole_rows=True, most=limit):
         part = values.value if isinstance(values, Constant) else blocks.part(values, region)
         if offsets.size == 1:
             transfer.assign(_moved(row, offsets.item()), part, "wrap")

@@ -1,31 +1,35 @@
-"""Reductions over any axes. Results are NumPy's for the unpacked array, and are made in bounded memory."""
+"""Reducing and accumulating by a ufunc. Results are NumPy's for the unpacked array, and are made in bounded memory."""
 
 from __future__ import annotations
 
-import functools
 import math
-import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import NDArray
 
-from packedarray_kernels import threads
 from packedarray_kernels.view import Shape, View
 
 from .. import _layout
 from .._device import backend, on_host, require_host
-from .._dtypes import numpy_dtype, packed_or_none
+from .._dtypes import numpy_dtype
 from .._layout import Region
 from . import blocks, elementwise, transfer
 from .blocks import Grid, Scratch
-
-Partial = TypeVar("Partial")
+from .folding import (
+    as_numpy_dtype,
+    by_results,
+    checked_axes,
+    deliver,
+    fold,
+    fold_blocks,
+    result_limit,
+    suits_kernel,
+)
 
 NOTHING: Any = object()  # The default of ``initial``.
-RESULT_BLOCK = 1 << 15
 _REORDERABLE = frozenset(
     {
         np.add,
@@ -41,103 +45,6 @@ _REORDERABLE = frozenset(
     }
     | {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.logical_and, np.logical_or, np.logical_xor}
 )
-
-
-def checked_axes(axis: Any, ndim: int) -> Shape:
-    if axis is None or (ndim == 0 and axis in (0, -1)):
-        return tuple(range(ndim))
-    return tuple(sorted(normalize_axis_tuple(axis, ndim)))
-
-
-def kept_shape(shape: Shape, axes: Shape) -> Shape:
-    return tuple(1 if k in axes else length for k, length in enumerate(shape))
-
-
-def _as_numpy_dtype(dtype: Any) -> Any:
-    packed = packed_or_none(dtype)
-    return dtype if packed is None else packed.dtype
-
-
-def deliver(result: NDArray[Any], out: Any) -> Any:
-    """Give a result, through ``out`` if there is one."""
-    if out is None:
-        return result if result.ndim else result[()]
-    elementwise.check_outs([out])
-    if out.shape != result.shape:
-        raise ValueError(f"out has shape {out.shape}, but the result has shape {result.shape}")
-    if isinstance(out, View):
-        transfer.assign(out, result, "wrap")
-    else:
-        np.copyto(out, result, "unsafe")
-    return out
-
-
-def by_results(
-    view: View, axes: Shape, dtype: Any, keepdims: bool, compute: Callable[[Region], NDArray[Any]], limit: int
-) -> NDArray[Any]:
-    """Fill a result from ``compute(region)``, for regions of the view that give at most ``limit`` results."""
-    shape = kept_shape(view.shape, axes)
-    result = np.empty(shape, dtype)
-    for place in Grid(shape, limit):
-        region = tuple(slice(0, view.shape[k]) if k in axes else part for k, part in enumerate(place))
-        target = blocks.part(result, place)
-        target[...] = compute(region).reshape(target.shape)
-    return result if keepdims else result.squeeze(axes)
-
-
-def fold_blocks(
-    view: View,
-    cost: int,
-    partial: Callable[[NDArray[Any], Region, Scratch], Partial],
-    combine: Callable[[Partial, Partial], Partial],
-    axes: Shape,
-) -> Partial:
-    """Combine ``partial(values, region, scratch)`` over blocks that each span all the axes that are kept.
-
-    The grouping does not depend on the number of threads, so neither does a float result.
-    """
-    require_host("this reduction", view)
-    order = sorted(range(view.ndim), key=lambda axis: (axis in axes, abs(view.strides[axis]), -axis))
-    kept = view.size // math.prod(view.shape[k] for k in axes)
-    grid = Grid(view.shape, max(blocks.BLOCK_BYTES // (cost + blocks.read_cost(view)), 2 * kept + 4096), order)
-
-    def one(region: Region, scratch: Scratch) -> Partial:
-        return partial(blocks.read(_layout.crop(view, region), scratch), region, scratch)
-
-    def run(indices: range) -> Partial:
-        return functools.reduce(combine, (blocks.with_scratch(one, grid[k]) for k in indices))
-
-    length = -(-len(grid) // blocks.MAX_WORKERS)
-    runs = [range(start, min(start + length, len(grid))) for start in range(0, len(grid), length)]
-    return functools.reduce(combine, threads.parallel_map(run, runs))
-
-
-def result_limit(view: View, axes: Shape) -> int:
-    """How many results to make at once, such that blocks keep long runs of the fastest axis."""
-    fastest = _layout.fastest_axis(view.shape, view.strides)
-    return RESULT_BLOCK if fastest not in axes else max(1, RESULT_BLOCK * 8 // min(view.shape[fastest], 1 << 18))
-
-
-def _suits_kernel(view: View, axes: Shape) -> bool:
-    """Kernels fold rows. Where the fastest axis is kept, NumPy's loops over blocks do better."""
-    return not on_host(view) or _layout.fastest_axis(view.shape, view.strides) in (*axes, None)
-
-
-def fold(name: str, view: View, axes: Shape, dtype: Any, keepdims: bool, finish: Any = None) -> NDArray[Any]:
-    """One of the back ends' folds, over the given axes of a view that is not empty."""
-    order = [k for k in range(view.ndim) if k not in axes] + [
-        k for k in _layout.storage_order(view.strides) if k in axes
-    ]
-
-    def compute(region: Region) -> NDArray[Any]:
-        part = _layout.permute(_layout.crop(view, region), order)
-        if any(stride < 0 for stride in part.strides[view.ndim - len(axes) :]):
-            flips = [slice(None, None, -1 if part.strides[k] < 0 and order[k] in axes else 1) for k in range(view.ndim)]
-            part = _layout.basic_index(part, tuple(flips))
-        folded = backend(part).fold(name, len(axes), part)
-        return np.asarray(folded if finish is None else finish(folded))
-
-    return by_results(view, axes, dtype, keepdims, compute, 16 * RESULT_BLOCK)
 
 
 def _compiled(ufunc: np.ufunc, view: View, axes: Shape, dtype: np.dtype[Any], keepdims: bool) -> Any:
@@ -182,7 +89,7 @@ def reduce(
     where: Any = True,
 ) -> Any:
     """``ufunc.reduce``."""
-    own, dtype = numpy_dtype(view.element), _as_numpy_dtype(dtype)
+    own, dtype = numpy_dtype(view.element), as_numpy_dtype(dtype)
     mask = elementwise.as_mask(where)
     start = {} if initial is NOTHING or initial is np._NoValue else {"initial": initial}
     # One element shows NumPy's type and errors. If there are none at all, it is the result too.
@@ -196,7 +103,7 @@ def reduce(
     if view.size == 0:
         return deliver(sampled, out)
     axes, dtype = checked_axes(axis, view.ndim), sampled.dtype
-    result = _compiled(ufunc, view, axes, dtype, keepdims) if mask is None and _suits_kernel(view, axes) else None
+    result = _compiled(ufunc, view, axes, dtype, keepdims) if mask is None and suits_kernel(view, axes) else None
     if result is None:
         mask = None if mask is None else transfer.broadcast(mask, view.shape)
         method = _reduce_blocks if ufunc in _REORDERABLE else _reduce_in_order
@@ -251,7 +158,7 @@ def _reduce_in_order(ufunc: np.ufunc, view: View, axes: Shape, dtype: Any, start
 
 def count_nonzero(view: View, axis: Any = None, *, keepdims: bool = False) -> Any:
     axes = checked_axes(axis, view.ndim)
-    if view.size and _suits_kernel(view, axes):
+    if view.size and suits_kernel(view, axes):
         return deliver(fold("count_nonzero", view, axes, np.intp, keepdims), None)
     if view.size == 0 or view.element.boolean:
         return reduce(np.add, view, axes, np.intp, keepdims=keepdims) + np.intp(0)
@@ -262,102 +169,7 @@ def count_nonzero(view: View, axis: Any = None, *, keepdims: bool = False) -> An
     def compute(region: Region) -> NDArray[Any]:
         return np.asarray(fold_blocks(_layout.crop(view, region), 1, partial, np.add, axes))
 
-    return deliver(by_results(view, axes, np.intp, keepdims, compute, RESULT_BLOCK), None)
-
-
-def arg_extreme(view: View, greatest: bool, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
-    """``argmax`` or ``argmin``."""
-    find = np.argmax if greatest else np.argmin
-    sample = np.zeros(view.shape if view.size == 0 else (1,) * view.ndim, np.int8)
-    sampled = find(sample, axis, keepdims=keepdims)
-    if view.size == 0:
-        return deliver(np.asarray(sampled), out)
-    axes = checked_axes(axis, view.ndim)
-
-    def partial(values: NDArray[Any], region: Region, scratch: Scratch) -> tuple[Any, Any]:
-        if len(axes) == 1:
-            index = find(values, axes[0], keepdims=True)
-            return np.take_along_axis(values, index, axes[0]), index + region[axes[0]].start
-        place = np.unravel_index(find(values), values.shape)
-        flat = sum((k + part.start) * step for k, part, step in zip(place, region, steps, strict=True))
-        return values[place], np.intp(flat)
-
-    def combine(a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, Any]:
-        wins = (b[0] > a[0] if greatest else b[0] < a[0]) | (b[0] == a[0]) & (b[1] < a[1])
-        return np.where(wins, b[0], a[0]), np.where(wins, b[1], a[1])
-
-    def compute(region: Region) -> NDArray[Any]:
-        return np.asarray(fold_blocks(_layout.crop(view, region), 1, partial, combine, axes)[1])
-
-    steps = _layout.dense_strides(view.shape, 1)
-    if out is not None and elementwise.probe(out).dtype.kind not in "iu":
-        raise TypeError(f"out must hold integers, not {elementwise.probe(out).dtype}")
-    return deliver(by_results(view, axes, np.intp, keepdims, compute, result_limit(view, axes)), out)
-
-
-def _counts(shape: Shape, axes: Shape, mask: Any) -> Any:
-    """How many elements go into each result, with the reduced axes kept."""
-    if mask is None:
-        return math.prod(shape[k] for k in axes)
-    return (
-        count_nonzero(mask, axes, keepdims=True)
-        if isinstance(mask, View)
-        else np.count_nonzero(mask, axes, keepdims=True)
-    )
-
-
-def moment(
-    view: View,
-    order: str,
-    axis: Any,
-    dtype: Any,
-    out: Any,
-    keepdims: bool,
-    where: Any,
-    ddof: float = 0,
-    mean: Any = None,
-) -> Any:
-    """``order`` is "mean", "var" or "std". The sum is exact, and the rest is done in float64."""
-    axes, mask = checked_axes(axis, view.ndim), elementwise.as_mask(where)
-    mask = None if mask is None else transfer.broadcast(mask, view.shape)
-    dtype = np.dtype(np.float64 if dtype is None else _as_numpy_dtype(dtype))
-    centres = None if mean is None else np.broadcast_to(mean, kept_shape(view.shape, axes))
-
-    def compute(region: Region) -> NDArray[Any]:
-        part, chosen = _layout.crop(view, region), None if mask is None else blocks.part(mask, region)
-        count = _counts(part.shape, axes, chosen)
-        exact = np.int64 if view.size << view.element.bits < 1 << 63 else np.float64
-        if centres is None:
-            centre = reduce(np.add, part, axes, exact, keepdims=True, where=True if chosen is None else chosen) / count
-        else:
-            centre = centres[tuple(slice(None) if k in axes else s for k, s in enumerate(region))]
-        if np.any(count <= ddof):
-            message = "Mean of empty slice" if order == "mean" else "Degrees of freedom <= 0 for slice"
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
-        if order == "mean":
-            return np.asarray(centre)
-        variance = _squared_deviations(part, axes, centre, chosen) / np.maximum(count - ddof, 0)
-        return np.asarray(variance if order == "var" else np.sqrt(variance))
-
-    return deliver(by_results(view, axes, dtype, keepdims, compute, RESULT_BLOCK), out)
-
-
-def _squared_deviations(view: View, axes: Shape, centre: Any, mask: Any) -> Any:
-    if view.size == 0:
-        return np.zeros(kept_shape(view.shape, axes))
-    centre = np.asarray(centre)
-
-    def compute(outer: Region) -> NDArray[Any]:
-        own = centre[tuple(slice(None) if k in axes else s for k, s in enumerate(outer))]
-
-        def partial(values: NDArray[Any], region: Region, scratch: Scratch) -> Any:
-            deviations = np.subtract(values, own, out=scratch.empty(values.shape, np.dtype(np.float64)))
-            chosen = True if mask is None else blocks.read(blocks.part(blocks.part(mask, outer), region), scratch)
-            return np.add.reduce(np.square(deviations, out=deviations), axes, keepdims=True, where=chosen)
-
-        return np.asarray(fold_blocks(_layout.crop(view, outer), 9, partial, np.add, axes))
-
-    return by_results(view, axes, np.float64, True, compute, result_limit(view, axes))
+    return deliver(by_results(view, axes, np.intp, keepdims, compute), None)
 
 
 def accumulate(ufunc: np.ufunc, view: View, axis: Any = 0, dtype: Any = None, out: Any = None) -> Any:
@@ -365,7 +177,7 @@ def accumulate(ufunc: np.ufunc, view: View, axis: Any = 0, dtype: Any = None, ou
     require_host("a running total", view)
     flat = axis is None or view.ndim == 0
     axis = 0 if axis is None else normalize_axis_index(axis, max(view.ndim, 1))
-    dtype = ufunc.accumulate(elementwise.probe(view), 0, _as_numpy_dtype(dtype)).dtype
+    dtype = ufunc.accumulate(elementwise.probe(view), 0, as_numpy_dtype(dtype)).dtype
     result = np.empty(view.size if flat else view.shape, dtype)
     done = 0
     for region in Grid(view.shape, blocks.BLOCK_BYTES // 2 // dtype.itemsize) if view.size else ():

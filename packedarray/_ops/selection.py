@@ -107,8 +107,8 @@ class Selection:
             view.offset - low
         ) // unit
 
-    def pieces(self, unit: int, limit: int, *, whole_rows: bool) -> Iterator[Piece]:
-        """The offsets from the view's first element, in C order and in ``unit`` bits, ``limit`` at a time.
+    def pieces(self, unit: int, *, whole_rows: bool, most: int = INDEX_BLOCK) -> Iterator[Piece]:
+        """The offsets from the view's first element, in C order and in ``unit`` bits, a block at a time.
 
         With ``whole_rows`` there is one for each row, and otherwise one for each element.
         """
@@ -118,7 +118,7 @@ class Selection:
             picked = np.broadcast_shapes(*(term.indices.shape for term in terms))
             shape = (*(view.shape[k] for k in self.leading), *picked, *(view.shape[k] for k in spelled))
             sliced = [*enumerate(self.leading), *enumerate(spelled, first + len(picked))]
-            for region in Grid(shape, limit):
+            for region in Grid(shape, min(most, INDEX_BLOCK)):
                 steps = np.full([s.stop - s.start for s in region], (view.offset - self.view.offset) // unit, np.int64)
                 for place, axis in sliced:
                     along = np.arange(region[place].start, region[place].stop) * (view.strides[axis] // unit)

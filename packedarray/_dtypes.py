@@ -57,6 +57,11 @@ class DType:
     def __new__(cls, spec: DTypeLike) -> DType:
         return dtype(spec)
 
+    @property
+    def type(self) -> Any:
+        """The NumPy scalar type of a single element."""
+        return self.dtype.type
+
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"cannot set {name}: dtypes are immutable")
 

@@ -16,6 +16,7 @@ from ._ops.values import Holder
 
 class Hooks(Holder):
     __slots__ = ()
+    __array_priority__ = 0.0  # That of an ndarray. Dask's tensordot reads it.
 
     def __arrow_array__(self, type: Any = None) -> Any:
         """A copy for `pyarrow.array`. Arrow's bools are bits in our order, so they are not unpacked."""

@@ -49,7 +49,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def device():
+def checked_device():
     """Fail the test that caused a fault, even if it never waited for the result."""
     from numba import cuda
 

@@ -108,5 +108,5 @@ def test_lookup(name, dtype):
 
 
 def test_more_groups_than_threads():
-    # The stand-in's grids stop at 8,192 threads.
+    # The stand-in's grids stop at 6,144 threads.
     check(np.add, Pair(pk.int32, 40_000), Pair(pk.int32, 40_000, seed=1))

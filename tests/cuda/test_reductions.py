@@ -54,7 +54,7 @@ def test_strided_and_broadcast_views():
 
 
 def test_more_items_than_threads():
-    pair = Pair(pk.int32, 20_000)
+    pair = Pair(pk.int32, 60_000)
     assert pair.packed.sum() == pair.expected.sum()
 
 

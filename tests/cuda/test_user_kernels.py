@@ -95,6 +95,16 @@ def set_first(a):
     a[0] = 1
 
 
+def test_floats_truncate_and_a_view_of_no_axes_works():
+    @cuda.jit
+    def store(a, value):
+        a[()] = value
+
+    a = pk.zeros(3, pk.int4, device="cuda")
+    store[1, 1](a[1, ...], -2.7)
+    assert_holds(a, [0, -2, 0])
+
+
 def test_a_stream_and_a_tuple_of_arrays():
     @cuda.jit
     def copy_first(pair):

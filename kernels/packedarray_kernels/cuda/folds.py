@@ -20,7 +20,7 @@ from ..builder import Value
 from ..view import WORD_BITS, Element, Shape, View
 from . import fields, floats
 from .elementwise import always_fits
-from .launch import Launch, remembered
+from .launch import Launch, remembered, threads_sharing
 from .layout import VECTOR_BITS, Layout, Walk, describe, period, round_up_to_power_of_two
 from .memory import address, empty, to_host, zeros
 from .operands import Cursor, load_group, load_values
@@ -104,7 +104,7 @@ def _plan_part(gpu: Gpu, name: str, inner_ndim: int, part: Layout, limits: Eleme
     output_stride, item_stride = abs(part.axes[-inner_ndim - 1].strides[0]), part.axes[-1].strides[0]
     across = outputs >= WARP_SIZE and 0 < output_stride < item_stride
     team_size = 1 if across else min(WARP_SIZE, round_up_to_power_of_two(items))
-    teams_per_output = max(1, min(gpu.resident_threads // (outputs * team_size), items // team_size))
+    teams_per_output = max(1, threads_sharing(gpu, outputs * items) // (outputs * team_size))
     bins = _bin_count(name, part.elements[0])
     in_memory = bins > _MOST_BINS_IN_REGISTERS
     copies = min(teams_per_output, -(-_MOST_PARTIALS // (outputs * bins)))

@@ -37,8 +37,9 @@ class Launch:
 
 
 def threads_sharing(gpu: Gpu, count: int) -> int:
-    """How many threads to launch for a `Thread.share_of` loop. A few waves of them even out the finish."""
-    return min(count, 4 * gpu.resident_threads)
+    """How many threads should loop over ``count`` items between them."""
+    # This makes 24 blocks a multiprocessor: whole waves, whether their registers let 8, 6, 4 or 3 run at once.
+    return min(count, 3 * gpu.resident_threads)
 
 
 @functools.cache

@@ -127,4 +127,4 @@ def grid(blocks: int, threads_per_block: int) -> Any:
 
 def start(kernel: Any, grid: Any, *arguments: int) -> None:
     """Queue a kernel as its dispatcher would, without the time that it spends on each argument."""
-    launch(LEGACY_DEFAULT_STREAM, grid, kernel.kernel, *arguments)
+    launch(LEGACY_DEFAULT_STREAM, grid, kernel.kernel, *map(int, arguments))  # NumPy's may be narrower.

@@ -9,15 +9,14 @@ from contextlib import contextmanager
 from cuda.bindings.driver import CUevent_flags
 
 from ..view import View
-from .runtime import STREAM, DeviceArray, Gpu, current_gpu, driver
+from .runtime import STREAM, Gpu, current_gpu, driver
 
 
 @contextmanager
 def in_turn(*operands: object) -> Iterator[Gpu]:
     """Work queued inside follows what the operands' streams hold now, and precedes what they get later."""
     gpu = current_gpu()
-    arrays = [operand.data for operand in operands if isinstance(operand, View)]
-    named = [array.__cuda_array_interface__.get("stream") for array in arrays if not isinstance(array, DeviceArray)]
+    named = [view.data.__cuda_array_interface__.get("stream") for view in operands if isinstance(view, View)]
     streams = {stream for stream in (*named, *_current_streams()) if stream and stream != STREAM}
     for stream in streams:
         _follow(STREAM, stream)

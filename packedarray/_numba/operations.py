@@ -1,4 +1,8 @@
-"""What users' kernels can do with a packed array. The same definitions serve ``@njit`` and ``@cuda.jit``."""
+"""What users' kernels can do with a packed array. The same definitions serve ``@njit`` and ``@cuda.jit``.
+
+Each is emitted straight into the user's function. An ``@overload`` would be compiled apart from it, without
+its ``boundscheck``.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,8 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
-from numba.extending import intrinsic, overload, overload_attribute
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
+from numba.extending import infer_getattr, lower_builtin, lower_getattr
 
 from packedarray_kernels.builder import Value
 from packedarray_kernels.llvm import LlvmBuilder, LlvmMemory
@@ -20,16 +25,13 @@ from .._device import cuda
 from .model import PackedType, enable_launches
 
 
-def _index_types(array: Any, index: Any) -> list[Any] | None:
-    """The type of each integer in an index, or None if this is not a packed array with such an index."""
+def _axes_taken(array: PackedType, index: Any) -> int:
     items = list(index) if isinstance(index, types.BaseTuple) else [index]
-    if not isinstance(array, PackedType):
-        return None
     if not all(isinstance(item, types.Integer) for item in items):
         raise TypingError(f"in a kernel, a packed array takes only integers as indices, not {index}")
     if len(items) > array.ndim:
         raise TypingError(f"too many indices: the packed array has {array.ndim} axes, not {len(items)}")
-    return items
+    return len(items)
 
 
 class _Site:
@@ -69,130 +71,107 @@ class _Site:
         return self.context.cast(self.b.ir, value.handle, types.int64, self.type.scalar)
 
 
-@intrinsic(target="generic")  # type: ignore[untyped-decorator]
-def _load(typing_context: Any, array: Any, index: Any) -> Any:
-    def generate(*emission: Any) -> Any:
-        site = _Site(*emission)
-        return site.scalar(array.access.load(site.words, site.position))
+def _define(function: Any, arity: int, result_type: Callable[..., Any], emit: Callable[..., Any]) -> None:
+    """Give ``function`` a meaning when the first of its ``arity`` arguments is a packed array."""
 
-    return array.scalar(array, index), generate
+    class Template(AbstractTemplate):  # type: ignore[misc]
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            if keywords or len(arguments) != arity or not isinstance(arguments[0], PackedType):
+                return None
+            plain = [types.unliteral(argument) for argument in arguments]
+            return result_type(*plain)(*plain)
 
-
-@intrinsic(target="generic")  # type: ignore[untyped-decorator]
-def _row(typing_context: Any, array: Any, index: Any) -> Any:
-    taken = len(index) if isinstance(index, types.BaseTuple) else 1
-    row_type = array.with_ndim(array.ndim - taken)
-
-    def generate(context: Any, ir_builder: Any, signature: Any, arguments: Any) -> Any:
-        site = _Site(context, ir_builder, signature, arguments)
-        row = cgutils.create_struct_proxy(row_type)(context, ir_builder)
-        row.words, row.bit_offset = site.array.words, site.position.handle
-        row.shape, row.bit_strides = (cgutils.pack_array(ir_builder, v[taken:]) for v in (site.shape, site.strides))
-        if context.enable_nrt:
-            context.nrt.incref(ir_builder, row_type, row._getvalue())
-        return row._getvalue()
-
-    return row_type(array, index), generate
+    infer_global(function)(Template)
+    lower_builtin(function, PackedType, *[types.Any] * (arity - 1))(emit)
 
 
-@intrinsic(target="generic")  # type: ignore[untyped-decorator]
-def _store(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
-    def generate(*emission: Any) -> Any:
-        site = _Site(*emission)
-        array.access.store(site.words_to_store, site.position, *site.integers())
-        return site.context.get_dummy_value()
-
-    return types.none(array, index, value), generate
+def _picked_type(array: PackedType, index: Any) -> Any:
+    left = array.ndim - _axes_taken(array, index)
+    return array.with_ndim(left) if left else array.scalar
 
 
-def _check_write(array: PackedType, index: Any, *values: Any) -> None:
+def _pick(context: Any, ir_builder: Any, signature: Any, arguments: Any) -> Any:
+    site, row_type = _Site(context, ir_builder, signature, arguments), signature.return_type
+    if not isinstance(row_type, PackedType):
+        return site.scalar(site.type.access.load(site.words, site.position))
+    row = cgutils.create_struct_proxy(row_type)(context, ir_builder)
+    row.words, row.bit_offset = site.array.words, site.position.handle
+    row.shape = cgutils.pack_array(ir_builder, site.shape[-row_type.ndim :])
+    row.bit_strides = cgutils.pack_array(ir_builder, site.strides[-row_type.ndim :])
+    if context.enable_nrt:
+        context.nrt.incref(ir_builder, row_type, row._getvalue())
+    return row._getvalue()
+
+
+def _store_type(array: PackedType, index: Any, *values: Any) -> Any:
     if not array.mutable:
         raise TypingError("cannot store into a read-only packed array")
-    if len(_index_types(array, index) or ()) != array.ndim:
+    if _axes_taken(array, index) != array.ndim:
         raise TypingError(f"a store needs an integer for each of the packed array's {array.ndim} axes")
     if not all(isinstance(value, types.Integer | types.Boolean | types.Float) for value in values):
         raise TypingError(f"a packed array holds integers and bools, not {', '.join(map(str, values))}")
+    return types.none
 
 
-def _overload(function: Any) -> Callable[[Callable[..., Any]], Any]:
-    decorator: Callable[[Callable[..., Any]], Any] = overload(function, target="generic", strict=False)
-    return decorator
+def _store(*emission: Any) -> Any:
+    site = _Site(*emission)
+    site.type.access.store(site.words_to_store, site.position, *site.integers())
+    return site.context.get_dummy_value()
 
 
-@_overload(operator.getitem)
-def _getitem(array: Any, index: Any) -> Any:
-    items = _index_types(array, index)
-    if items is None:
-        return None
-    pick = _load if len(items) == array.ndim else _row
-    return lambda array, index: pick(array, index)
+def _length_type(array: PackedType) -> Any:
+    if not array.ndim:
+        raise TypingError("len() of unsized object")
+    return types.int64
 
 
-@_overload(operator.setitem)
-def _setitem(array: Any, index: Any, value: Any) -> Any:
-    if not isinstance(array, PackedType):
-        return None
-    _check_write(array, index, value)
-    return lambda array, index, value: _store(array, index, value)
+def _lengths(context: Any, ir_builder: Any, array_type: PackedType, array: Any) -> Any:
+    shape = cgutils.create_struct_proxy(array_type)(context, ir_builder, value=array).shape
+    return cgutils.unpack_tuple(ir_builder, shape, array_type.ndim)
 
 
-@_overload(len)
-def _len(array: Any) -> Any:
-    return (lambda array: array.shape[0]) if isinstance(array, PackedType) and array.ndim else None
+def _length(context: Any, ir_builder: Any, signature: Any, arguments: Any) -> Any:
+    return _lengths(context, ir_builder, signature.args[0], arguments[0])[0]
 
 
-@overload_attribute(PackedType, "ndim", target="generic", strict=False)  # type: ignore[untyped-decorator]
-def _ndim(array: Any) -> Any:
-    ndim = array.ndim
-    return lambda array: ndim
+def _size(context: Any, ir_builder: Any, array_type: PackedType, array: Any) -> Any:
+    lengths = _lengths(context, ir_builder, array_type, array)
+    return functools.reduce(ir_builder.mul, lengths, context.get_constant(types.int64, 1))
 
 
-@intrinsic(target="generic")  # type: ignore[untyped-decorator]
-def _product(typing_context: Any, lengths: Any) -> Any:
-    def generate(context: Any, ir_builder: Any, signature: Any, arguments: Any) -> Any:
-        factors = cgutils.unpack_tuple(ir_builder, arguments[0], len(lengths))
-        return functools.reduce(ir_builder.mul, factors, context.get_constant(types.int64, 1))
-
-    return types.int64(lengths), generate
+def _ndim(context: Any, ir_builder: Any, array_type: PackedType, array: Any) -> Any:
+    return context.get_constant(types.int64, array_type.ndim)
 
 
-@overload_attribute(PackedType, "size", target="generic", strict=False)  # type: ignore[untyped-decorator]
-def _size(array: Any) -> Any:
-    return lambda array: _product(array.shape)
+@infer_getattr
+class _Attributes(AttributeTemplate):  # type: ignore[misc]
+    key = PackedType
+
+    def generic_resolve(self, array: PackedType, name: str) -> Any:
+        return types.int64 if name in ("ndim", "size") else None
 
 
-def _register_atomic(name: str) -> None:
-    def generate(*emission: Any) -> Any:
+def _atomic_type(name: str, array: PackedType, index: Any, *values: Any) -> Any:
+    _store_type(array, index, *values)
+    if reason := array.access.refusal(name):
+        raise TypingError(reason)
+    return array.scalar
+
+
+def _atomic(name: str) -> Callable[..., Any]:
+    def emit(*emission: Any) -> Any:
         site = _Site(*emission)
         # Saturating needs the amount itself, where a bool would keep only whether it is zero.
         operands = site.integers(as_stored=name != "add_saturate")
         return site.scalar(site.type.access.atomic(site.words, site.position, name, *operands))
 
-    @intrinsic(target="generic")  # type: ignore[untyped-decorator]
-    def step(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
-        return array.scalar(array, index, value), generate
-
-    @intrinsic(target="generic")  # type: ignore[untyped-decorator]
-    def swap(typing_context: Any, array: Any, index: Any, expected: Any, value: Any) -> Any:
-        return array.scalar(array, index, expected, value), generate
-
-    def check(array: Any, index: Any, *values: Any) -> None:
-        if not isinstance(array, PackedType):
-            raise TypingError(f"atomic.{name} takes a packed array, not {array}")
-        _check_write(array, index, *values)
-        if reason := array.access.refusal(name):
-            raise TypingError(reason)
-
-    def typed_step(a: Any, index: Any, value: Any) -> Any:
-        check(a, index, value)
-        return lambda a, index, value: step(a, index, value)
-
-    def typed_swap(a: Any, index: Any, expected: Any, value: Any) -> Any:
-        check(a, index, expected, value)
-        return lambda a, index, expected, value: swap(a, index, expected, value)
-
-    _overload(getattr(atomic, name))(typed_swap if name == "cas" else typed_step)
+    return emit
 
 
+_define(operator.getitem, 2, _picked_type, _pick)
+_define(operator.setitem, 3, _store_type, _store)
+_define(len, 1, _length_type, _length)
+lower_getattr(PackedType, "size")(_size)
+lower_getattr(PackedType, "ndim")(_ndim)
 for _name in atomic.__all__:
-    _register_atomic(_name)
+    _define(getattr(atomic, _name), 3 + (_name == "cas"), functools.partial(_atomic_type, _name), _atomic(_name))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from packedarray_kernels.view import Element, Overflow, View
 
-from .._device import backend, is_device_array
+from .._device import backend, is_device_array, on_host
 from .._dtypes import BY_ELEMENT, dtype, numpy_dtype
 from . import blocks, foreign
 from .blocks import Array, Scratch
@@ -108,6 +108,8 @@ def fit_number(value: Any, element: Element, overflow: Overflow) -> int:
 
 def extremes(array: Array) -> tuple[Any, Any]:
     """The least and greatest value of an array that is not empty. NaN wins both."""
+    if isinstance(array, View) and array.element.bits == 64 and on_host(array):
+        array = array.data  # An ordinary array, whose values a fold's int64 may not hold.
     array = blocks.distinct(array)
     if isinstance(array, View):
         fold = backend(array).fold

@@ -1,0 +1,101 @@
+"""Emit SPIR-V or LLVM IR that reads and writes packed words."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import subprocess
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from packedarray import compiler
+from packedarray.compiler._request import OPS
+
+# The options that go to the emitter as they are: each one's type, placeholder and help.
+_OPTIONS = {
+    "store": (str, "HOW", "clear_set (default) or cas"),
+    "order": (str, "ORDER", "memory order of the atomics: acq_rel (default) or relaxed"),
+    "index_bits": (int, "N", "32 (SPIR-V's default) or 64 (LLVM's)"),
+    "name": (str, "NAME", "the name of the entry point or function"),
+    "word_bits": (int, "N", "LLVM: 8, 16, 32 (default) or 64"),
+    "capabilities": (str, "A,B", "SPIR-V: all that the target has, such as Int8,StorageBuffer8BitAccess"),
+    "storage_class": (str, "CLASS", "SPIR-V load and store: StorageBuffer (default) or Workgroup"),
+    "descriptor_set": (int, "N", "SPIR-V load and store: the set of the words (default 0)"),
+    "binding": (int, "N", "SPIR-V load and store: the binding of the words (default 0)"),
+    "offset_bits": (int, "N", "bit fields: the width of the offset (default 32)"),
+    "count_bits": (int, "N", "bit fields: the width of the count (default 32)"),
+    "lanes": (int, "N", "bit fields: the vector length (default 1)"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("op", help=", ".join(OPS))
+    parser.add_argument("dtype", help="such as int4, uint12 or bool")
+    parser.add_argument(
+        "--target",
+        type=lambda name: name.lower().replace("-", ""),
+        choices=("spirv", "llvm"),
+        help="default: llvm if FILE ends in .ll, otherwise spirv",
+    )
+    parser.add_argument("-o", "--output", metavar="FILE", default="-", help="default: standard output")
+    parser.add_argument(
+        "--text",
+        action="store_true",
+        help="disassemble SPIR-V with spirv-dis, as is done anyway for a terminal or a .spvasm file",
+    )
+    for option, (kind, placeholder, description) in _OPTIONS.items():
+        parser.add_argument("--" + option.replace("_", "-"), type=kind, metavar=placeholder, help=description)
+    layout = parser.add_argument_group("layout", "Write 'dynamic' for a number that is passed at run time.")
+    layout.add_argument("--shape", nargs="*", metavar="N", help="the lengths; give none for rank 0")
+    layout.add_argument("--bit-strides", nargs="+", metavar="N", help="default: dense, in C order")
+    layout.add_argument("--bit-offset", metavar="N", help="default: 0")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options: dict[str, Any] = {option: getattr(arguments, option) for option in _OPTIONS}
+    options["layout"] = _layout(arguments)
+    path = Path(arguments.output)
+    suffix = path.suffix.lower()
+    if (arguments.target or ("llvm" if suffix == ".ll" else "spirv")) == "llvm":
+        data, binary = compiler.emit_llvm(arguments.op, arguments.dtype, **options).encode(), False
+    else:
+        data, binary = compiler.emit_spirv(arguments.op, arguments.dtype, **options), True
+        if arguments.text or suffix == ".spvasm":
+            data, binary = _disassemble(data), False
+    with nullcontext(sys.stdout.buffer) if arguments.output == "-" else path.open("wb") as output:
+        output.write(_disassemble(data) if binary and output.isatty() else data)
+        output.flush()
+    return 0
+
+
+def _layout(arguments: argparse.Namespace) -> compiler.Layout | None:
+    if arguments.shape is None:
+        if arguments.bit_strides or arguments.bit_offset:
+            raise ValueError("--bit-strides and --bit-offset describe a layout: give its --shape too")
+        return None
+    strides = arguments.bit_strides and _numbers("--bit-strides", arguments.bit_strides)
+    offset = _number("--bit-offset", arguments.bit_offset or "0")
+    return compiler.Layout(_numbers("--shape", arguments.shape), strides, offset)
+
+
+def _numbers(flag: str, words: list[str]) -> list[int | None]:
+    return [_number(flag, word) for word in " ".join(words).replace(",", " ").split()]
+
+
+def _number(flag: str, word: str) -> int | None:
+    try:
+        return None if word.lower() in ("dynamic", "?") else int(word)
+    except ValueError:
+        raise ValueError(f"{flag} takes integers or 'dynamic', not {word!r}") from None
+
+
+def _disassemble(module: bytes) -> bytes:
+    program = shutil.which("spirv-dis")
+    if program is None:
+        raise RuntimeError("showing SPIR-V as text needs spirv-dis: install spirv-tools, or write -o FILE.spv")
+    finished = subprocess.run([program, "-"], input=module, capture_output=True, check=False)
+    if finished.returncode:
+        raise RuntimeError(f"{program} failed: {' '.join(finished.stderr.decode(errors='replace').split())}")
+    return finished.stdout

@@ -1,0 +1,136 @@
+"""The LLVM functions around each op."""
+
+from __future__ import annotations
+
+from typing import Any, Unpack
+
+from llvmlite import binding, ir
+
+from packedarray._dtypes import DTypeLike
+from packedarray_kernels.builder import Value
+from packedarray_kernels.llvm import LlvmBuilder, LlvmMemory, integer_type
+
+from . import _operations as operations
+from ._addressing import Addressing
+from ._folding import Folding
+from ._layout import dynamic_names
+from ._operations import VALUE_BITS, Elements
+from ._request import ACCESSORS, INDEXED, KERNELS, Options, Request, parse_request
+
+
+def emit_llvm(op: str, dtype: DTypeLike, **options: Unpack[Options]) -> str:
+    """An LLVM module with one function, which is named after the op and is tied to no processor.
+
+    Parameters
+    ----------
+    op : str
+        A kernel, which loops: "scatter", "gather", "pack" or "unpack". Or a function of one element or value:
+        "load", "store", "bitfield_insert", "bitfield_sextract" or "bitfield_uextract".
+    dtype : dtype
+        Any packed dtype. The bit-field ops take the integer ones, "int64" and "uint64".
+    store, order, layout, name, offset_bits, count_bits
+        As in `emit_spirv`.
+    index_bits : {64, 32}
+        The width of indices and counts, which are unsigned.
+    word_bits : {32, 8, 16, 64}
+        The width of each access to the words. The bytes are the same for all four.
+    lanes : int, default 1
+        The vector length of a bit-field op, up to 64.
+
+    Returns
+    -------
+    str
+        Textual IR that LLVM has verified.
+
+    Examples
+    --------
+    >>> from packedarray.compiler import emit_llvm
+    >>> print(next(line for line in emit_llvm("load", "int4").splitlines() if "define" in line))
+    define i32 @load(ptr %words, i64 %index) {
+    """
+    request = parse_request("llvm", op, dtype, options)
+    module = ir.Module()
+    module.triple = ""
+    define = _kernel if request.op in KERNELS else _accessor if request.op in ACCESSORS else _bitfield
+    define(module, request)
+    # LLVM's own printer writes opaque pointers and alignments, which llvmlite's leaves out.
+    with binding.create_context() as context, binding.parse_assembly(str(module), context) as parsed:
+        parsed.verify()
+        text = str(parsed)
+    return text[text.index("define") :]
+
+
+class _Builder(Folding, LlvmBuilder):
+    def known(self, value: Value) -> int | None:
+        constant = value.lanes == 1 and isinstance(value.handle, ir.Constant)
+        return int(value.handle.constant) if constant else None
+
+    def broadcast(self, scalar: Value, lanes: int) -> Value:
+        zeros = self.constant(0, scalar.bits, lanes).handle
+        first = self.ir.insert_element(zeros, scalar.handle, self.constant(0, 32).handle)
+        return self.wrap(self.ir.shuffle_vector(first, zeros, self.constant(0, 32, lanes).handle))
+
+
+def _begin(module: Any, name: str, result: Any, types: dict[str, Any]) -> tuple[_Builder, dict[str, Any]]:
+    function = ir.Function(module, ir.FunctionType(result, types.values()), name)
+    arguments = dict(zip(types, function.args, strict=True))
+    for parameter, argument in arguments.items():
+        argument.name = parameter
+    return _Builder(ir.IRBuilder(function.append_basic_block("entry"))), arguments
+
+
+def _pointer(bits: int) -> Any:
+    return integer_type(bits).as_pointer()
+
+
+def _elements(builder: _Builder, request: Request, words: Any) -> Elements:
+    ordering = "monotonic" if request.order == "relaxed" else "acq_rel"
+    return Elements(LlvmMemory(builder, words, request.word_bits, ordering), request.element, request.store)
+
+
+def _kernel(module: Any, request: Request) -> None:
+    index_bits, names = request.index_bits, dynamic_names(request.layout)
+    index_type = integer_type(index_bits)
+    types = {"words": _pointer(request.word_bits), "word_count": index_type}
+    if request.op in INDEXED:
+        types["indices"] = _pointer(index_bits)
+    types |= {"values": _pointer(VALUE_BITS)} | dict.fromkeys(("count", *names), index_type)
+    builder, arguments = _begin(module, request.name, ir.VoidType(), types)
+    dynamic = [builder.wrap(arguments[name]) for name in names]
+    with builder.loop(0, builder.wrap(arguments["count"]).resize(64)) as position:
+        if request.op in INDEXED:
+            index = LlvmMemory(builder, arguments["indices"], index_bits).load(position)
+        else:
+            index = position.resize(index_bits)
+        operations.kernel_step(
+            request.op,
+            _elements(builder, request, arguments["words"]),
+            Addressing(builder, request, request.word_bits, dynamic),
+            index=index,
+            word_count=builder.wrap(arguments["word_count"]),
+            values=LlvmMemory(builder, arguments["values"], VALUE_BITS),
+            position=position,
+        )
+    builder.ir.ret_void()
+
+
+def _accessor(module: Any, request: Request) -> None:
+    widths = operations.accessor_parameters(request, VALUE_BITS)
+    types = {"words": _pointer(request.word_bits)} | {name: integer_type(bits) for name, bits in widths.items()}
+    result_type = integer_type(VALUE_BITS) if request.op == "load" else ir.VoidType()
+    builder, arguments = _begin(module, request.name, result_type, types)
+    elements = _elements(builder, request, arguments.pop("words"))
+    values = [builder.wrap(argument) for argument in arguments.values()]
+    result = operations.access(request, builder, elements, values, word_bits=request.word_bits, value_bits=VALUE_BITS)
+    if result is None:
+        builder.ir.ret_void()
+    else:
+        builder.ir.ret(result.handle)
+
+
+def _bitfield(module: Any, request: Request) -> None:
+    shapes = operations.bitfield_parameters(request, request.element.bits)
+    types = {name: integer_type(*shape) for name, shape in shapes.items()}
+    builder, arguments = _begin(module, request.name, types["base"], types)
+    values = [builder.wrap(argument) for argument in arguments.values()]
+    builder.ir.ret(operations.bitfield_result(request.op, builder, values).handle)

@@ -1,0 +1,167 @@
+"""What to emit: the op, dtype and options, checked once for both targets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias, TypedDict
+
+import numpy as np
+
+from packedarray import PackedArray
+from packedarray._dtypes import DType, DTypeLike, element_of
+from packedarray_kernels.view import WORD_BITS, Element, Store
+
+from ._capabilities import Capability, parse_capabilities
+from ._checks import WIDTHS, integer, keyword
+from ._layout import Layout, check_reach, position_unit
+
+Target: TypeAlias = Literal["spirv", "llvm"]
+
+KERNELS = ("scatter", "gather", "pack", "unpack")
+ACCESSORS = ("load", "store")
+BITFIELDS = ("bitfield_insert", "bitfield_sextract", "bitfield_uextract")
+OPS = KERNELS + ACCESSORS + BITFIELDS
+INDEXED = ("scatter", "gather")
+WRITERS = ("scatter", "pack", "store")
+
+_MAX_NAME_LENGTH = 255
+
+
+class Options(TypedDict, total=False):
+    store: str
+    order: str
+    index_bits: int
+    layout: Layout | PackedArray | None
+    name: str
+    word_bits: int
+    capabilities: str | Iterable[str] | None
+    storage_class: str
+    descriptor_set: int
+    binding: int
+    offset_bits: int
+    count_bits: int
+    lanes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    op: str
+    element: Element
+    name: str
+    index_bits: int
+    store: Store = "clear_set"
+    order: str = "acq_rel"
+    layout: Layout | None = None
+    word_bits: int = WORD_BITS
+    capabilities: frozenset[Capability] | None = None
+    storage_class: str = "StorageBuffer"
+    descriptor_set: int = 0
+    binding: int = 0
+    offset_bits: int = 32
+    count_bits: int = 32
+    lanes: int = 1
+
+
+# The options that mean something only to some ops or to one target. The others refuse all but the default.
+_OPS_OF = {
+    **dict.fromkeys(("layout", "word_bits"), KERNELS + ACCESSORS),
+    **dict.fromkeys(("storage_class", "descriptor_set", "binding"), ACCESSORS),
+    **dict.fromkeys(("offset_bits", "count_bits", "lanes"), BITFIELDS),
+}
+_FOREIGN = {
+    "spirv": {"word_bits": "SPIR-V's atomics work on 32-bit words; for narrow storage, list its capability"},
+    "llvm": dict.fromkeys(
+        ("capabilities", "storage_class", "descriptor_set", "binding"),
+        "it describes a SPIR-V target; leave it out, or emit SPIR-V",
+    ),
+}
+
+
+def parse_request(target: Target, op: str, dtype: DTypeLike, options: Options) -> Request:
+    op = keyword("op", op, OPS)
+    element = _bitfield_element(dtype) if op in BITFIELDS else element_of(dtype)
+    name = "main" if target == "spirv" and op in KERNELS else op
+    request = Request(op, element, name, index_bits=32 if target == "spirv" else 64)
+    changes: dict[str, Any] = {}
+    for option, given in options.items():
+        if option not in Options.__annotations__:
+            raise TypeError(f"{option!r} is not an option: use {', '.join(Options.__annotations__)}")
+        if given is None or (value := _parse(target, option, given, element)) == getattr(request, option):
+            continue
+        if option in _FOREIGN[target]:
+            raise ValueError(f"{option}={given!r} cannot be emitted: {_FOREIGN[target][option]}")
+        if option == "storage_class" and op in KERNELS:
+            raise ValueError(
+                f"storage_class={given!r} cannot be emitted for {op!r}: a kernel's words come from the host, "
+                "which can bind only a buffer; link 'load' and 'store' into your own kernel"
+            )
+        if op not in _OPS_OF.get(option, OPS):
+            ops = ", ".join(_OPS_OF[option])
+            raise ValueError(f"{option} does not apply to {op!r}: leave it out; it is for {ops}")
+        changes[option] = value
+    request = replace(request, **changes)
+    if request.layout is not None:
+        unit = position_unit(request.layout, element.bits)
+        check_reach(request.layout, element.bits, unit, request.index_bits)
+    return request
+
+
+def _parse(target: Target, option: str, given: Any, element: Element) -> object:
+    match option:
+        case "store":
+            return keyword(option, given, ("clear_set", "cas"))
+        case "order":
+            return keyword(option, given, ("acq_rel", "relaxed"))
+        case "storage_class":
+            return keyword(option, given, ("StorageBuffer", "Workgroup"))
+        case "index_bits":
+            return integer(option, given, (32, 64))
+        case "word_bits" | "offset_bits" | "count_bits":
+            return integer(option, given, WIDTHS)
+        case "lanes":
+            return integer(option, given, range(1, 5 if target == "spirv" else 65))
+        case "descriptor_set" | "binding":
+            return integer(option, given, range(2**32))
+        case "capabilities":
+            return parse_capabilities(given)
+        case "layout":
+            return _layout(given, element)
+        case _:
+            return _name(given)
+
+
+def _layout(given: object, element: Element) -> Layout:
+    if isinstance(given, Layout):
+        return given
+    if not isinstance(given, PackedArray):
+        raise TypeError(f"layout takes a Layout or a PackedArray, not {type(given).__name__}")
+    if given.dtype.bits != element.bits:
+        raise ValueError(
+            f"layout is an array of {given.dtype}, but the dtype has {element.bits} bits: "
+            "pass the array's dtype, or reinterpret the array with .view(dtype)"
+        )
+    return layout_of(given)
+
+
+def layout_of(array: PackedArray) -> Layout:
+    return Layout(array.shape, array.bit_strides, array.bit_offset if array.size else 0)
+
+
+def _name(given: object) -> str:
+    if not isinstance(given, str):
+        raise TypeError(f"name takes a string, not {given!r}")
+    if not 0 < len(given) <= _MAX_NAME_LENGTH:
+        raise ValueError(f"name has {len(given)} characters: use 1 to {_MAX_NAME_LENGTH}")
+    if not given.isprintable() or given.startswith("llvm."):
+        raise ValueError(f"name={given!r} is not a symbol: use printable text that does not start 'llvm.'")
+    return given
+
+
+def _bitfield_element(dtype: DTypeLike) -> Element:
+    """A packed integer dtype, or a 64-bit one: a base is a value and need not fit in a word."""
+    name = str(dtype).strip().lower() if isinstance(dtype, str | DType) else np.dtype(dtype).name
+    element = Element(name[0], 64) if name in ("int64", "uint64") else element_of(dtype)
+    if element.boolean:
+        raise TypeError(f"dtype={dtype!r} has no bit fields: use an integer dtype of 1 to 32, or 64, bits")
+    return element

@@ -1,0 +1,241 @@
+"""run_vulkan on packed arrays."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import packedarray as pk
+from packedarray.compiler import Layout, _vulkan, emit_spirv, run_vulkan
+from tests.compiler import on_vulkan
+
+VIEWS = {
+    "whole": lambda a: a,
+    "transposed": lambda a: a.T,
+    "sliced": lambda a: a[1:, ::-2],
+    "one row": lambda a: a[2:3],
+    "rank 0": lambda a: a[3, 4, ...],
+    "empty": lambda a: a[:0],
+}
+
+
+@pytest.fixture(autouse=True)
+def _lavapipe():
+    on_vulkan.device()
+
+
+def run(op, array, indices=None, values=None, **options):
+    return run_vulkan(emit_spirv(op, array.dtype, **options), array, indices, values, device=on_vulkan.LAVAPIPE)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_views(view, dynamic):
+    plain = np.random.default_rng(0).integers(-16, 16, (5, 7), np.int8)
+    packed = pk.asarray(plain, pk.int5)
+    part, expected = VIEWS[view](packed), VIEWS[view](plain)
+    layout = Layout([None] * part.ndim, [None] * part.ndim, None) if dynamic else part
+    assert_array_equal(run("unpack", part, layout=layout), expected, strict=True)
+    expected[...] = ~expected
+    assert run("pack", part, values=expected, layout=layout) is part
+    assert_array_equal(packed.unpack(), plain)
+    indices = np.arange(-1, part.size - 1, 2)
+    expected.flat[indices] = 3
+    run("scatter", part, indices, 3, layout=layout)
+    assert_array_equal(packed.unpack(), plain)
+
+
+def test_gather_keeps_the_shape_of_the_indices_and_the_range_of_the_dtype():
+    array = pk.asarray([[1, 2], [3, 2**32 - 1]], pk.uint32)
+    assert_array_equal(run("gather", array, [[-1], [0]]), np.uint32([[2**32 - 1], [1]]), strict=True)
+    assert run("gather", array, 2).tolist() == 3
+    assert run("gather", array, []).shape == (0,)
+
+
+def test_values_wrap_and_any_non_zero_is_true():
+    assert run("pack", pk.zeros(3, pk.int4), values=[8, -9, 2**40]).unpack().tolist() == [-8, 7, 0]
+    assert run("pack", pk.zeros(3, pk.bool_), values=[2, 0, 2**40]).unpack().tolist() == [True, False, True]
+
+
+def test_other_bytes_in_the_same_words_are_left_alone():
+    data = bytearray(b"\xff" * 9)
+    array = pk.frombuffer(memoryview(data)[1:6], pk.uint4, 9)
+    run("pack", array, values=0, layout=array)
+    assert data.hex() == "ff00000000f0ffffff"
+
+
+def test_only_the_stored_elements_are_written_back(monkeypatch):
+    array, dispatch = pk.zeros(4, pk.uint4), _vulkan.Device.dispatch
+
+    def with_another_writer(*arguments):
+        result = dispatch(*arguments)
+        array[1] = 5
+        return result
+
+    monkeypatch.setattr(_vulkan.Device, "dispatch", with_another_writer)
+    assert run("scatter", array, [0], [7]).unpack().tolist() == [7, 5, 0, 0]
+
+
+def test_more_workgroups_than_an_axis_holds():
+    count = 65_536 * 64 + 5
+    values = np.random.default_rng(0).integers(0, 4, count, np.uint8)
+    array = run("pack", pk.zeros(count, pk.uint2), values=values)
+    assert_array_equal(array.unpack(), values)
+    assert_array_equal(run("unpack", array), values)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Counts Vulkan's objects by kind, and notes the features of each device."""
+    import vulkan
+
+    live, enabled = Counter(), []
+    kinds = "Instance Device Buffer DescriptorSetLayout DescriptorPool PipelineLayout ShaderModule CommandPool"
+    pairs = {kind: (f"vkCreate{kind}", f"vkDestroy{kind}") for kind in kinds.split()}
+    pairs["Memory"] = "vkAllocateMemory", "vkFreeMemory"
+    pairs["Pipeline"] = "vkCreateComputePipelines", "vkDestroyPipeline"
+
+    def count(kind, name, change):
+        function = getattr(vulkan, name)
+
+        def counted(*arguments):
+            if name == "vkCreateDevice":
+                enabled.append(features_of(vulkan, arguments[1]))
+            live[kind] += change
+            return function(*arguments)
+
+        monkeypatch.setattr(vulkan, name, counted)
+
+    for kind, (create, destroy) in pairs.items():
+        count(kind, create, 1)
+        count(kind, destroy, -1)
+    return live, enabled
+
+
+def features_of(vulkan, info):
+    structures, link = [info.pEnabledFeatures[0]], info.pNext
+    for kind in ("8BitStorage", "16BitStorage", "ShaderFloat16Int8"):
+        if link and (sType := getattr(vulkan, f"VkPhysicalDevice{kind}Features")().sType):
+            structure = vulkan.ffi.cast(f"VkPhysicalDevice{kind}Features *", link)[0]
+            if structure.sType == sType:
+                structures.append(structure)
+                link = structure.pNext
+    members = [(s, name) for s in structures for name in dir(s) if name not in ("sType", "pNext")]
+    return {name for structure, name in members if getattr(structure, name)}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "features"),
+    [
+        ("int4", {}, set()),
+        ("int4", {"index_bits": 64}, {"shaderInt64"}),
+        ("bool8", {"capabilities": "Int8 StorageBuffer8BitAccess"}, {"shaderInt8", "storageBuffer8BitAccess"}),
+        ("bool16", {"capabilities": "Int16 StorageUniform16"}, {"shaderInt16", "storageBuffer16BitAccess"}),
+    ],
+)
+def test_turns_on_just_the_features_needed_and_frees_everything(calls, dtype, options, features):
+    live, enabled = calls
+    assert run("scatter", pk.zeros(3, dtype), [1], [1], name="größe", **options).unpack().tolist() == [0, 1, 0]
+    assert enabled == [features]
+    assert list(live.values()) == [0] * 10
+
+
+def test_a_driver_error_is_reported_and_frees_everything(calls, monkeypatch):
+    import vulkan
+
+    def fail(*arguments):
+        raise vulkan.VkErrorDeviceLost
+
+    monkeypatch.setattr(vulkan, "vkQueueSubmit", fail)
+    with pytest.raises(RuntimeError, match="failed with VkErrorDeviceLost"):
+        run("unpack", pk.zeros(3, pk.int4))
+    assert list(calls[0].values()) == [0] * 10
+
+
+def test_a_missing_feature_is_named(monkeypatch):
+    monkeypatch.setattr(_vulkan.Device, "_supports", lambda *arguments: False)
+    with pytest.raises(RuntimeError, match="lacks shaderInt64, which the module's Int64 needs"):
+        run("unpack", pk.zeros(3, pk.int4), index_bits=64)
+
+
+@pytest.mark.parametrize(("dtype", "size", "what"), [("uint32", 2**29, "words"), ("bool", 2**30, "values")])
+def test_a_buffer_over_the_limit(dtype, size, what):
+    with pytest.raises(ValueError, match=rf"the {what} take \d+ bytes.*at most \d+"):
+        run("unpack", pk.zeros(size, dtype))
+
+
+def test_choosing_a_device():
+    module, array = emit_spirv("unpack", "int4"), pk.asarray([1, -2], pk.int4)
+    for device in (None, np.int64(0), on_vulkan.LAVAPIPE.upper()):
+        assert run_vulkan(module, array, device=device).tolist() == [1, -2]
+    with pytest.raises(ValueError, match=f"'abacus'.*{on_vulkan.LAVAPIPE}"):
+        run_vulkan(module, array, device="abacus")
+    with pytest.raises(ValueError, match="device=99 is out of range"):
+        run_vulkan(module, array, device=99)
+
+
+def test_no_driver(tmp_path):
+    code = "import packedarray as pk, packedarray.compiler as c\n"
+    code += "c.run_vulkan(c.emit_spirv('unpack', 'int4'), pk.zeros(1, 'int4'))"
+    environment = os.environ | dict.fromkeys(["VK_ICD_FILENAMES", "VK_DRIVER_FILES"], str(tmp_path / "none.json"))
+    failed = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert "RuntimeError: there is no driver" in failed.stderr.splitlines()[-1]
+
+
+def test_no_loader_or_no_extra(monkeypatch):
+    array = pk.zeros(1, pk.int4)
+    monkeypatch.setitem(sys.modules, "vulkan", None)
+    with pytest.raises(ImportError, match="'vulkan' extra"):
+        run("unpack", array)
+
+    def fail(*arguments, **options):
+        raise OSError
+
+    monkeypatch.setattr(_vulkan, "require", fail)
+    with pytest.raises(RuntimeError, match=r"no Vulkan loader.*libvulkan1"):
+        run("unpack", array)
+
+
+SCATTER = emit_spirv("scatter", "int4")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda a: run_vulkan("scatter", a), TypeError, "bytes of a SPIR-V binary"),
+        (lambda a: run_vulkan(bytes(40), a), ValueError, "not a SPIR-V binary"),
+        (lambda a: run_vulkan(SCATTER[:-4], a, [0], [1]), ValueError, "cut short"),
+        (lambda a: run_vulkan(SCATTER + bytes(4), a, [0], [1]), ValueError, "damaged"),
+        (lambda a: run("load", a), ValueError, "does not describe itself as a kernel"),
+        (lambda a: run_vulkan(SCATTER, a.unpack(), [0], [1]), TypeError, "pk.asarray"),
+        (lambda a: run_vulkan(SCATTER, a.view(pk.uint4), [0], [1]), TypeError, "for int4, but array holds uint4"),
+        (lambda a: run("scatter", a[1:], [0], [1]), ValueError, "layout=array"),
+        (lambda a: run("scatter", a[::2], [0], [1]), ValueError, "layout=array"),
+        (lambda a: run("unpack", a, layout=Layout(4)), ValueError, "layout=array"),
+        (lambda a: run("unpack", a, layout=Layout((1, 5))), ValueError, "layout=array"),
+        (lambda a: run("scatter", a, [0]), TypeError, "scatter needs values"),
+        (lambda a: run("pack", a, [0], [1]), TypeError, "pack takes no indices"),
+        (lambda a: run("scatter", a, [0, 5], 1), IndexError, "index 5 .* 5 elements"),
+        (lambda a: run("scatter", a, [0, -6], 1), IndexError, "index -6"),
+        (lambda a: run("scatter", a, [0.0], 1), TypeError, "indices must be integers"),
+        (lambda a: run("scatter", a, [0], 1.5), TypeError, "values must be integers"),
+        (lambda a: run("scatter", a, [0, 1], [1, 2, 3]), ValueError, r"\(3,\) do not broadcast to \(2,\)"),
+        (lambda a: run("pack", pk.frombuffer(bytes(4), pk.int4), values=1), ValueError, "read-only"),
+        (
+            lambda a: run(
+                "unpack", pk.frombuffer(bytes(4), pk.int4, 2**32, bit_strides=(0,)), layout=Layout([None], [0])
+            ),
+            ValueError,
+            "index_bits=64",
+        ),
+    ],
+)
+def test_refusals_write_nothing(call, error, message):
+    array = pk.zeros(5, pk.int4)
+    with pytest.raises(error, match=message):
+        call(array)
+    assert not array.words.any()

@@ -112,6 +112,7 @@ for _bits in range(1, WORD_BITS + 1):
         _define("b", _bits)
 _BY_NAME["bool_"] = _BY_NAME["bool1"] = _BY_NAME["bool"]
 
+_NUMPY_NAMES = {"bool", "bool_", "int8", "int16", "int32", "uint8", "uint16", "uint32"}
 _CHOICES = "use int1 to int32, uint1 to uint32, bool, or bool2, bool4, bool8, bool16 or bool32"
 
 
@@ -150,8 +151,8 @@ def element_of(spec: DTypeLike) -> Element:
 def packed_or_none(spec: object) -> DType | None:
     """The packed dtype that ``spec`` asks for, or None if it is a dtype or name that is NumPy's own."""
     if isinstance(spec, str):
-        named = _BY_NAME.get(spec.strip().lower())
-        return None if named is None or named.name == named.dtype.name else named
+        name = spec.strip().lower()
+        return None if name in _NUMPY_NAMES else _BY_NAME.get(name)
     return spec if isinstance(spec, DType) else None
 
 

@@ -28,7 +28,7 @@ def dispatch(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dic
     if isinstance(inputs[0], View):
         if method == "at":
             return at.at(ufunc, *inputs)
-        if method in ("reduce", "accumulate"):
+        if method in ("reduce", "accumulate") and inputs[0].ndim:
             reduction = reductions.reduce if method == "reduce" else reductions.accumulate
             return reduction(ufunc, inputs[0], **options | {"out": outs[0] if outs else None})
     return call_unpacked(getattr(ufunc, method), inputs, options)

@@ -182,7 +182,7 @@ def repeat(view: View, repeats: Any, axis: Any = None) -> View:
         raise ValueError("object too deep for desired array")
     if counts.min(initial=0) < 0:
         raise ValueError("repeats may not contain negative values.")
-    flat = axis is None or view.ndim == 0
+    view, flat = with_axes(view, np.atleast_1d), axis is None
     if counts.size == 1:
         k = view.ndim if flat else normalize_axis_index(axis, view.ndim) + 1
         shape = _layout.checked_shape((*view.shape[:k], counts.item(), *view.shape[k:]), view.element.bits)
@@ -214,7 +214,8 @@ def _with_mode(indices: Any, length: int, mode: Any) -> Any:
 
 
 def take(view: View, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
-    if axis is not None and view.ndim:
+    if axis is not None:
+        view = with_axes(view, np.atleast_1d)
         axis = normalize_axis_index(axis, view.ndim)
         result = indexing.get(view, (*[slice(None)] * axis, _with_mode(indices, view.shape[axis], mode), ...))
     else:

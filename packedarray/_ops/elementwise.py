@@ -83,7 +83,7 @@ def packed_type(operands: Sequence[Any], numpy_type: np.dtype[Any]) -> ResultTyp
 def _result_type(ufunc: np.ufunc, inputs: Sequence[Any], numpy_type: np.dtype[Any], asked: Any) -> ResultType:
     if packed := packed_or_none(asked):
         return packed._element
-    if asked is not None:
+    if asked is not None or ufunc is np.frexp:
         return numpy_type
     if ufunc in COMPARISONS and numpy_type.kind == "b":
         return BOOL

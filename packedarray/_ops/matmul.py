@@ -67,11 +67,8 @@ def matmul(left: Any, right: Any, scales: Any = None, zero_points: Any = None) -
     a, b = (x if isinstance(x, View) else np.asarray(x) for x in (left, right))
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         np.matmul(np.broadcast_to(0, a.shape), np.broadcast_to(0, b.shape))  # Raises NumPy's error.
-    scales, zero_points = (
-        _group_table("scales", scales, a.shape),
-        _group_table("zero_points", zero_points, a.shape),
-    )
-    dtype = _result_dtype(a, b, [table for table in (scales, zero_points) if table is not None])
+    dtype = _result_dtype(a, b, [elementwise.as_operand(table) for table in (scales, zero_points) if table is not None])
+    scales, zero_points = _group_table("scales", scales, a.shape), _group_table("zero_points", zero_points, a.shape)
     picks = (..., 0 if a.ndim == 1 else slice(None), 0 if b.ndim == 1 else slice(None))
     a, b = _index(a, (None,)) if a.ndim == 1 else a, _index(b, (..., None)) if b.ndim == 1 else b
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])

@@ -64,7 +64,10 @@ def is_mask(indices: Array) -> bool:
 
 
 def check_indices(indices: Array, length: int, axis: int = 0) -> None:
-    for index in extremes(indices) if indices.size else ():
+    plain = isinstance(indices, np.ndarray) and indices.flags.c_contiguous and blocks.is_machine_integer(indices.dtype)
+    if not indices.size or (plain and length and _device.cpu.indices_fit(ordinary_view(indices), length)):
+        return
+    for index in extremes(indices):
         if not -length <= index < length:
             shown = "of 2**62 or more" if abs(index) >= _FAR else index
             raise IndexError(f"index {shown} is out of bounds for axis {axis} with size {length}")

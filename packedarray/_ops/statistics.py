@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import NDArray
 
 from packedarray_kernels.view import Shape, View
@@ -80,7 +81,8 @@ def moment(
     mean: Any = None,
 ) -> Any:
     """``order`` is "mean", "var" or "std". The sum is exact, and the rest is done in float64."""
-    axes, mask = checked_axes(axis, view.ndim), elementwise.as_mask(where)
+    axes = checked_axes(axis if axis is None else normalize_axis_tuple(axis, view.ndim), view.ndim)
+    mask = elementwise.as_mask(where)
     mask = None if mask is None else transfer.broadcast(mask, view.shape)
     dtype = np.dtype(np.float64 if dtype is None else as_numpy_dtype(dtype))
     centres = None if mean is None else np.broadcast_to(mean, kept_shape(view.shape, axes))

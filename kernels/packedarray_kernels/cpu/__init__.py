@@ -10,8 +10,7 @@ from .maps import (
     convert,
     copy_rows,
     find_nonzero,
-    fits,
-    lookup,
+    fits, indices_fit, lookup,
     prepare,
 )
 
@@ -26,6 +25,7 @@ __all__ = [
     "fits",
     "fold",
     "gather",
+    "indices_fit",
     "lookup",
     "matvec",
     "prepare",

@@ -5,6 +5,7 @@ A source that is a constant has no stream. Its value is in ``state``, at the sou
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -12,13 +13,14 @@ from .. import formulas, lanewise
 from ..builder import Value
 from ..view import Element
 from . import codec
-from .vectors import PREFETCH_BYTES, Pointer, VectorBuilder
+from .vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder
 
 # For each source, its element and whether it is a constant.
 Sources: TypeAlias = tuple[tuple[Element, bool], ...]
 Reader: TypeAlias = Callable[[Value], Value]
 
 VERDICT = 0  # The slot of ``state`` that a range check sets.
+LENGTH = 1  # The slot that tells an index check the length of the array.
 WIDTH = 3  # The slot that tells a bitwise operation the width of an element.
 
 
@@ -73,31 +75,35 @@ class _Streams:
     def groups(self, group: int) -> Value:
         return (self.count + (group - 1)) // group
 
-    def fill(self, groups: Value, size: int, can_stream: bool, emit: Callable[[Value, Pointer, bool], None]) -> None:
-        """Call ``emit(index, address, streaming)`` for each group of ``size`` bytes in the target."""
+    def fill(self, groups: Value, size: int, whole: bool, emit: Callable[[Value, Pointer, bool], None]) -> None:
+        """Call ``emit(index, address, streaming)`` for each group of ``size`` bytes in the target.
 
-        def run(streaming: bool) -> None:
-            with self.b.loop(0, groups) as index:
+        Unless it stores ``whole`` vectors it cannot stream, so it fills a few lines that are streamed after it.
+        """
+        b = self.b
+        batch = CACHE_LINE // math.gcd(size, CACHE_LINE)
+        with b.either(self.streaming.ne(0)) as (streamed, cached):
+            with streamed, b.loop(0, groups, 1 if whole else batch) as index:
                 at = self.target + index * size
-                if not streaming:
-                    (at + PREFETCH_BYTES).prefetch(size, write=True)
-                emit(index, at, streaming)
-
-        if not can_stream:
-            run(False)
-            return
-        with self.b.either(self.streaming.ne(0)) as (streamed, cached):
-            with streamed:
-                run(True)
-            with cached:
-                run(False)
+                if whole:
+                    emit(index, at, True)
+                else:
+                    lines = b.stack(batch * size)
+                    with b.loop(0, index.like(batch)) as k:
+                        emit(index + k, lines + k * size, False)
+                    for line in range(0, batch * size, CACHE_LINE):
+                        (at + line).store((lines + line).load(8, CACHE_LINE), streaming=True)
+            with cached, b.loop(0, groups) as index:
+                at = self.target + index * size
+                (at + PREFETCH_BYTES).prefetch(size, write=True)
+                emit(index, at, False)
 
     def fill_with_values(self, element: Element, group: int, values: Reader, *, big: bool = False) -> None:
         def emit(index: Value, at: Pointer, streaming: bool) -> None:
             codec.encode(at, values(index), element.bits, big=big, streaming=streaming)
 
-        can_stream = codec.stores_whole_vectors(element.bits, group) and not big
-        self.fill(self.groups(group), element.bits * group // 8, can_stream, emit)
+        whole = codec.stores_whole_vectors(element.bits, group) and not big
+        self.fill(self.groups(group), element.bits * group // 8, whole, emit)
 
     def fill_with_words(self, bits: Value | int, words: Reader) -> None:
         vectors = (self.count * bits + 511) // 512
@@ -144,6 +150,18 @@ def check_range(s: _Streams, source: Element, target: Element) -> None:
     with s.b.loop(0, s.groups(group)) as index:
         excess.value |= formulas.excess(read(index), source, target)
     s.state[VERDICT] |= s.b.reduce("or", excess.value).resize(64)
+
+
+def check_indices(s: _Streams, index: Element) -> None:
+    """Check that every index is in an array of ``state[LENGTH]`` elements."""
+    read, length = s.reader(0, index, False, 32), s.b.splat(s.state[LENGTH], 4)
+    signs = s.b.variable(length.like(0))
+    with s.b.loop(0, s.groups(32)) as group:
+        for part in s.b.cut(read(group), 4):
+            at = part.resize(64, signed=index.signed)
+            # For an index in range, neither distance from the ends is negative.
+            signs.value |= (length - 1 - at) | (at + length if index.signed else at)
+    s.state[VERDICT] |= s.b.reduce("or", signs.value) >> 63
 
 
 def formula(s: _Streams, name: str, sources: Sources, target: Element) -> None:

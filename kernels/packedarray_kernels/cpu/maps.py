@@ -18,7 +18,7 @@ from .jit import function_address, kernel
 from .staging import CLEAR, COPY, SET, STREAM, describe
 
 # Handing work to another thread takes about as long as moving this many bytes.
-THREAD_BYTES = 1 << 20
+THREAD_BYTES = 2 << 20
 # A target this large would push everything else out of the caches, so its stores go round them.
 STREAMING_BYTES = 16 << 20
 
@@ -63,11 +63,11 @@ def _run(step: int, target: View | None, sources: Sequence[View], state: NDArray
     threads.parallel_map(lambda bounds: driver((*bounds, state, *arguments)), ranges)
 
 
-def _run_check(step: int, target: View | None, source: View) -> bool:
+def _run_check(step: int, target: View | None, source: View, length: int = 0) -> bool:
     driver, arguments = kernel(map_driver), _arguments(step, target, [source])
 
     def check(bounds: tuple[int, int]) -> bool:
-        state = np.zeros(4, np.int64)
+        state = np.array([0, length])
         driver((*bounds, state, *arguments))
         return not state[map_steps.VERDICT]
 
@@ -83,6 +83,11 @@ def fits(source: View, element: Element) -> bool:
     if _always_fits(source.element, element):
         return True
     return _run_check(_step(map_steps.check_range, source.element, element), None, source)
+
+
+def indices_fit(indices: View, length: int) -> bool:
+    """Whether every index is from ``-length`` to ``length - 1``. The length is not zero."""
+    return _run_check(_step(map_steps.check_indices, indices.element), None, indices, length)
 
 
 def convert(target: View, source: View | Constant, overflow: Overflow) -> bool:

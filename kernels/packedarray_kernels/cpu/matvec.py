@@ -7,6 +7,7 @@ follows a row counts for nothing.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -118,9 +119,9 @@ def _float_step(r: Rows, element: Element, span: int, scaled: bool, shifted: boo
                 weights = [b.float_op("fsub", weight, zero) for weight in weights]
             factors = [(x + (index * group + 8 * k) * 4).load(32, 8) for k in range(len(weights))]
             products = [b.float_op("fmul", w, factor) for w, factor in zip(weights, factors, strict=True)]
-            partial = products[0]
-            for product in products[1:]:
-                partial = b.float_op("fadd", partial, product)
+            # Two short chains of fused multiply-adds overlap better than one long one.
+            plus = functools.partial(b.float_op, "fadd")
+            partial = plus(functools.reduce(plus, products[::2]), functools.reduce(plus, products[1::2]))
             if scaled:
                 partial = b.float_op("fmul", partial, by_lane(0, index, left))
             sums.value = b.float_op("fadd", sums.value, partial)

@@ -1,0 +1,1 @@
+"""The jobs behind ``packedarray bench``, the benchmark suite and the demo, and how they are timed."""

@@ -1,0 +1,196 @@
+"""Each job does one operation on packed data and on the same data unpacked, and can check that they agree."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _device
+from .._array import PackedArray
+from .._creation import asarray, zeros
+from .._dtypes import DType
+from .._extras import require
+from .._functions import bincount, copyto, gather, scatter
+from .._named_dtypes import bool_
+
+INDEX_COUNT = 1 << 22
+
+
+def random_values(dtype: DType, size: int, seed: int = 0) -> NDArray[Any]:
+    """Uniform values of a packed dtype, unpacked."""
+    raw = np.random.default_rng(seed).bit_generator.random_raw(-(-size * dtype.itemsize // 8))
+    values = raw.view(np.uint8 if dtype.kind == "b" else dtype.dtype)[:size]
+    values >>= 8 * dtype.itemsize - (1 if dtype.kind == "b" else dtype.bits)
+    return values.view(dtype.dtype)
+
+
+class Workload:
+    """Flat values as ``x`` (native) and ``a`` (packed), and the same in another order as ``y`` and ``b``.
+
+    On CUDA the native side is CuPy's.
+    """
+
+    def __init__(self, values: NDArray[Any], dtype: DType, device: str = "cpu") -> None:
+        self.dtype, self.device, self.size = dtype, device, values.size
+        self.a = asarray(values.reshape(-1), dtype, device=device)
+        self.xp: Any = np if device == "cpu" else _cupy()
+        self.x = self.xp.asarray(self.a.unpack())
+
+    @functools.cached_property
+    def y(self) -> Any:
+        return self.xp.roll(self.x, self.size // 3)
+
+    @functools.cached_property
+    def b(self) -> PackedArray:
+        return asarray(self.y, self.dtype)
+
+    @functools.cached_property
+    def indices(self) -> Any:
+        return self.xp.asarray(np.random.default_rng(1).integers(0, self.size, min(self.size, INDEX_COUNT)))
+
+    def outputs(self, dtype: DType | None = None) -> tuple[PackedArray, Any]:
+        """A packed and a native array to write into."""
+        dtype = dtype or self.dtype
+        return zeros(self.size, dtype, device=self.device), self.xp.zeros(self.size, dtype.dtype)
+
+    def square(self) -> tuple[PackedArray, Any]:
+        """The leading values as the largest square matrix, up to 4096 a side."""
+        side = min(math.isqrt(self.size), 4096)
+        return self.a[: side * side].reshape(side, side), self.x[: side * side].reshape(side, side)
+
+    def finish(self) -> None:
+        """Wait for the device."""
+        if self.device != "cpu":
+            self.xp.cuda.Device().synchronize()
+
+
+def _cupy() -> Any:
+    _device.cuda()
+    try:
+        return require("cupy", extra="cuda")
+    except ImportError:
+        raise ImportError("the native side of a CUDA benchmark is CuPy, which is not installed") from None
+
+
+def same_values(ours: Any, theirs: Any) -> bool:
+    """Equality, with the native result wrapped to a packed result's width by shifts of its own."""
+    if isinstance(ours, PackedArray):
+        spare = 0 if ours.dtype.kind == "b" else 8 * theirs.itemsize - ours.dtype.bits
+        ours, theirs = ours.unpack(), (theirs << spare) >> spare if spare else theirs
+    return bool(np.shape(theirs) == getattr(ours, "shape", ()) and (theirs == ours).all())
+
+
+@dataclass(frozen=True)
+class Job:
+    """``packed`` and ``native`` each give their result, and may be called again and again."""
+
+    peer: str
+    packed: Callable[[], Any]
+    native: Callable[[], Any]
+    agree: Callable[[Any, Any], bool] = same_values
+
+    def check(self) -> None:
+        if not self.agree(self.packed(), self.native()):
+            raise RuntimeError(f"the packed result differs from that of {self.peer}")
+
+
+def giving(result: Any, action: Callable[..., object], *args: Any, **kwargs: Any) -> Callable[[], Any]:
+    """A call that writes into ``result``, made to return it."""
+
+    def call() -> Any:
+        action(*args, **kwargs)
+        return result
+
+    return call
+
+
+def _pack(overflow: str, w: Workload) -> Job:
+    packed, native = w.outputs()
+    return Job("copyto", giving(packed, copyto, packed, w.x, overflow=overflow), giving(native, w.xp.copyto, native, w.x))
+
+
+def _unpack(w: Workload) -> Job:
+    ours, theirs = w.xp.zeros_like(w.x), w.xp.zeros_like(w.x)
+    return Job("copyto", lambda: w.a.unpack(out=ours), giving(theirs, w.xp.copyto, theirs, w.x))
+
+
+def _gather(w: Workload) -> Job:
+    out = w.xp.zeros(w.indices.size, w.x.dtype)
+    return Job("take", lambda: gather(w.a, w.indices, out=out), lambda: w.x.take(w.indices))
+
+
+def _scatter(w: Workload) -> Job:
+    packed, native = w.a.copy(), w.x.copy()
+    values = w.y[w.indices]  # Duplicate indices carry equal values, so that the result is defined.
+    return Job(
+        "x[i] = v", giving(packed, scatter, packed, w.indices, values), giving(native, native.__setitem__, w.indices, values)
+    )
+
+
+def elementwise(name: str, w: Workload) -> Job:
+    packed, native = w.outputs()
+    return Job(name, lambda: getattr(np, name)(w.a, w.b, out=packed), lambda: getattr(w.xp, name)(w.x, w.y, out=native))
+
+
+def _compare(w: Workload) -> Job:
+    (packed, native), middle = w.outputs(bool_), w.x.dtype.type((w.dtype.min + w.dtype.max) // 2).item()
+    return Job("greater", lambda: np.greater(w.a, middle, out=packed), lambda: w.xp.greater(w.x, middle, out=native))
+
+
+def reduction(name: str, w: Workload) -> Job:
+    return Job(name, lambda: getattr(np, name)(w.a), lambda: w.xp.asarray(getattr(w.xp, name)(w.x)))
+
+
+def _bincount(w: Workload) -> Job:
+    # NumPy counts from zero, so it is given each value's distance from the least.
+    ranks = (w.x - w.x.dtype.type(w.dtype.min)).view(f"u{w.x.itemsize}") if w.dtype.min else w.x
+    return Job("bincount", lambda: bincount(w.a), lambda: w.xp.bincount(ranks, minlength=w.dtype.max - w.dtype.min + 1))
+
+
+def _transpose(w: Workload) -> Job:
+    packed, native = w.square()
+    return Job("x.T.copy()", lambda: packed.T.copy(), lambda: native.T.copy())
+
+
+def matvec(vector_type: type, w: Workload) -> Job:
+    packed, native = w.square()
+    vector = (np.random.default_rng(2).standard_normal(len(native)) * 30).clip(-128, 127).astype(vector_type)
+    floats, float_vector = native.astype(np.float32), vector.astype(np.float32)
+    tolerance = 1e-5 * (abs(floats) @ abs(float_vector))
+    return Job(
+        "float32 BLAS",
+        lambda: packed @ vector,
+        lambda: floats @ float_vector,
+        lambda ours, theirs: bool((abs(ours - theirs) <= tolerance).all()),
+    )
+
+
+JOBS: dict[str, Callable[[Workload], Job]] = {
+    "pack": functools.partial(_pack, "wrap"),
+    "pack, checked": functools.partial(_pack, "raise"),
+    "unpack": _unpack,
+    "gather": _gather,
+    "scatter": _scatter,
+    "add": functools.partial(elementwise, "add"),
+    "multiply": functools.partial(elementwise, "multiply"),
+    "and": functools.partial(elementwise, "bitwise_and"),
+    "compare": _compare,
+    "sum": functools.partial(reduction, "sum"),
+    "max": functools.partial(reduction, "max"),
+    "count_nonzero": functools.partial(reduction, "count_nonzero"),
+    "bincount": _bincount,
+    "transpose": _transpose,
+    "matrix @ vector": functools.partial(matvec, np.float32),
+}
+
+
+def names_for(dtype: DType, device: str) -> list[str]:
+    """The jobs that a dtype and a device can do."""
+    unable = {"bincount"} if dtype.bits > 16 else set()
+    return [name for name in JOBS if name not in unable and (device == "cpu" or name != "matrix @ vector")]

@@ -1,0 +1,167 @@
+"""The table of NumPy functions that stay packed, and the fallback for the rest."""
+
+import contextlib
+import inspect
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import overrides
+
+import packedarray as pk
+from tests import strategies
+from tests.support import SOME_DTYPES, assert_packed, assert_same
+
+PACKED = {
+    "append": lambda x, k: np.append(x, x),
+    "array_split": lambda x, k: np.array_split(x, 3, axis=k)[1],
+    "atleast_3d": lambda x, k: np.atleast_3d(x),
+    "broadcast_arrays": lambda x, k: np.broadcast_arrays(x, np.zeros((2, 1, 1, 1, 1)))[0],
+    "broadcast_to": lambda x, k: np.broadcast_to(x, (2, *x.shape)),
+    "clip": lambda x, k: np.clip(x[None], x[..., ::-1], x[..., :1]),
+    "column_stack": lambda x, k: np.column_stack([x, x]),
+    "concatenate": lambda x, k: np.concatenate([x, x[..., :1], x], axis=k),
+    "concatenate flat": lambda x, k: np.concatenate((x.T, x), axis=None),
+    "copy": lambda x, k: np.copy(x),
+    "diagonal": lambda x, k: np.diagonal(x, k),
+    "dstack": lambda x, k: np.dstack([x, x]),
+    "expand_dims": lambda x, k: np.expand_dims(x, k),
+    "flip": lambda x, k: np.flip(x, k),
+    "full_like": lambda x, k: np.full_like(x, 0, shape=(2, 3)),
+    "hstack": lambda x, k: np.hstack([x, x]),
+    "moveaxis": lambda x, k: np.moveaxis(x, k, 0),
+    "pad": lambda x, k: np.pad(x, (abs(k), 2)),
+    "pad edge": lambda x, k: np.pad(x, 2, "edge"),
+    "pad maximum": lambda x, k: np.pad(x, 1, "maximum"),
+    "pad reflect": lambda x, k: np.pad(x, (7, 2), "reflect"),
+    "pad symmetric": lambda x, k: np.pad(x, (1, 7), "symmetric"),
+    "pad wrap": lambda x, k: np.pad(x, 7, "wrap"),
+    "repeat": lambda x, k: np.repeat(x, 3, axis=k),
+    "repeat flat": lambda x, k: np.repeat(x, abs(k)),
+    "repeat unevenly": lambda x, k: np.repeat(x, np.arange(np.size(x, k)) % 3, axis=k),
+    "roll": lambda x, k: np.roll(x, (2, -1), axis=(k, 0)),
+    "roll flat": lambda x, k: np.roll(x, k),
+    "rot90": lambda x, k: np.rot90(x, k),
+    "sliding_window_view": lambda x, k: np.lib.stride_tricks.sliding_window_view(x, 2, k),
+    "squeeze": lambda x, k: np.squeeze(x),
+    "stack": lambda x, k: np.stack([x, x], axis=k),
+    "stack rows": lambda x, k: np.stack(x[..., None, None], axis=k),
+    "swapaxes": lambda x, k: np.swapaxes(x, k, -1),
+    "take": lambda x, k: np.take(x, [[0, -1], [1, 1]], axis=k),
+    "take wrapping": lambda x, k: np.take(x, [-7, 99], mode="wrap" if k else "clip"),
+    "tile": lambda x, k: np.tile(x, (2, abs(k))),
+    "vstack": lambda x, k: np.vstack([x, x]),
+    "where": lambda x, k: np.where(x == x[..., :1], x[..., ::-1], x),
+    "where by NumPy mask": lambda x, k: np.where(np.asarray(x) != 0, x[..., :1], x),
+    "zeros_like": lambda x, k: np.zeros_like(x),
+}
+
+
+@pytest.mark.parametrize("name", PACKED)
+@settings(strategies.seeded, max_examples=strategies.seeded.max_examples // 4)
+@given(strategies.embedded(st.sampled_from([pk.bool_, pk.int4, pk.uint3])), st.integers(-2, 2))
+def test_functions_that_stay_packed(name, held, k):
+    try:
+        expected = PACKED[name](held.values, k)
+    except (ValueError, IndexError, TypeError) as error:
+        with pytest.raises(tuple(kind for kind in (ValueError, IndexError, TypeError) if isinstance(error, kind))):
+            PACKED[name](held.array, k)
+    else:
+        assert_packed(PACKED[name](held.array, k), expected, held.dtype)
+    held.check()
+
+
+@pytest.mark.parametrize("dtype", SOME_DTYPES[2:], ids=str)
+def test_where_and_clip_with_scalars(dtype):
+    values = np.array([dtype.min, 0, dtype.max], dtype.dtype)
+    a = pk.asarray(values, dtype)
+    assert_packed(np.where(a == 0, dtype.min, a), np.where(values == 0, dtype.min, values), dtype)
+    assert_packed(np.clip(a, 0, 0), [0, 0, 0], dtype)
+    assert_packed(a.clip(-(2**40), 2**40), values, dtype)
+    assert_packed(a.clip(max=0), values.clip(max=0), dtype)
+    assert_same(np.where(a, 0.5, a), np.where(values, 0.5, values))
+    assert_same(np.clip(a, 0.5, 1), np.clip(values, 0.5, 1))
+    assert_same(np.where(a > 0, 100, 1), np.where(values > 0, 100, 1))
+    with pytest.raises(OverflowError):
+        np.where(a == 0, dtype.max + 1, a)
+
+
+def test_joining_mixed_types():
+    a, b = pk.asarray([-8], pk.int4), pk.asarray([15], pk.uint4)
+    assert_packed(np.concatenate([a, b]), [-8, 15], pk.int5)
+    assert_packed(np.concatenate([a, b], dtype=pk.int8), [-8, 15], pk.int8)
+    assert_same(np.concatenate([a, [0.5]]), np.array([-8, 0.5]))
+    assert_packed(np.pad(a, 1, constant_values=(1, 2)), [1, -8, 2], pk.int4)
+    out = pk.asarray([1, 2], pk.int4)
+    assert np.concatenate([out[1:], out[:1]], out=out) is out
+    assert out.tolist() == [2, 1]
+
+
+def test_put_and_copyto():
+    a, plain = pk.zeros((2, 3)), np.zeros((2, 3), np.int8)
+    for array in (a, plain):
+        np.put(array.T, [0, 1, 5], [1, 2])
+        array.put([-8, 8], 3, mode="wrap")
+        np.copyto(array, np.array([99, -4, 99], np.int8), where=[False, True, False])
+    assert_packed(a, plain, pk.int4)
+    np.copyto(plain, a[::-1])
+    assert_packed(a[::-1], plain, pk.int4)
+    with pytest.raises(TypeError):
+        np.copyto(a, 0.5)
+
+
+def test_other_functions_unpack():
+    values = np.array([[3, -8], [7, 0]], np.int8)
+    a = pk.asarray(values, pk.int4)
+    for function in (np.median, np.argsort, np.diff, np.linalg.norm, np.tril, lambda x: np.block([[x, x]]), lambda x: np.kron(x, x)):
+        assert_same(function(a), function(values))
+    assert (np.shape(a), np.ndim(a), np.size(a, 1), np.result_type(a)) == ((2, 2), 2, 2, np.int8)
+
+
+def _guesses(function):
+    """Calls that might make a function write into ``target``."""
+    other, mask = np.array([[1, 0], [2, 1]], np.int8), np.array([[True, False], [False, True]])
+    rests = [(), (1,), (other,), (mask, 2), ([0], 2), (other, other), (other // 2, 3, 0), (other, 0)]
+    for rest in rests:
+        yield lambda target, rest=rest: function(target, *rest)
+    with contextlib.suppress(ValueError):
+        if "out" not in inspect.signature(function).parameters:
+            return
+    for args in [(other,), (other, other), (other, 1), (other, 0, 1), (np.stack([other] * 2), 0), ([other[0], other[1]],), ("ij->ji", other), (other // 2, [other, other])]:
+        yield lambda target, args=args: function(*args, out=target)
+        yield lambda target, args=args: function(*args, target)
+
+
+def test_no_function_loses_a_write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    start, writers = np.array([[-3, 5], [4, -2]], np.int8), set()
+    for function in overrides.get_overridable_numpy_array_functions():
+        if function.__name__.startswith(("save", "from", "genfrom", "load")):  # These take integers as open files.
+            continue
+        for call in _guesses(function):
+            plain, packed = start.copy(), pk.asarray(start, pk.int8)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                try:
+                    call(plain)
+                except Exception:
+                    continue
+                if np.array_equal(plain, start):
+                    continue
+                writers.add(function.__name__)
+                try:
+                    call(packed)
+                except (TypeError, ValueError):
+                    plain = start
+            assert packed.tolist() == plain.tolist(), function.__name__
+    assert writers >= {"copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal", "dot", "round", "choose"}
+
+
+def test_a_fallback_write_that_does_not_fit_raises():
+    a = pk.zeros((2, 2))
+    with pytest.raises(OverflowError):
+        np.fill_diagonal(a, [1, 9])
+    assert not a.any()
+    assert np.round(np.ones((2, 2), np.int8), out=a) is a

@@ -1,0 +1,108 @@
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
+
+import packedarray as pk
+from tests import strategies
+from tests.support import ALL_DTYPES, LAYOUTS, SOME_DTYPES, Embedded, assert_same, random_values
+
+NAMES = ["sum", "prod", "min", "max", "argmin", "argmax", "any", "all", "count_nonzero", "mean", "var", "std", "cumsum"]
+
+
+def compare(function, held, **options):
+    """The same result as NumPy's, or the same error."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        try:
+            expected = function(held.values, **options)
+        except (ValueError, TypeError) as error:
+            with pytest.raises(type(error)):
+                function(held.array, **options)
+        else:
+            assert_same(function(held.array, **options), expected)
+
+
+def axes(ndim):
+    return st.none() | st.integers(-ndim - 1, ndim) | npst.valid_tuple_axes(ndim)
+
+
+@settings(strategies.seeded, max_examples=3 * strategies.seeded.max_examples)
+@given(st.sampled_from(NAMES), strategies.embedded(st.sampled_from(SOME_DTYPES)), st.booleans(), st.data())
+def test_any_axes(any_blocks, name, held, keepdims, data):
+    options = {"axis": data.draw(axes(held.values.ndim))} | ({} if name == "cumsum" else {"keepdims": keepdims})
+    compare(getattr(np, name), held, **options)
+
+
+@strategies.seeded
+@given(strategies.embedded(st.sampled_from(SOME_DTYPES[:6])), st.data())
+def test_where_initial_and_dtype(any_blocks, held, data):
+    name = data.draw(st.sampled_from(["sum", "prod", "min", "max", "any", "all", "mean", "var"]))
+    options = {"axis": data.draw(axes(held.values.ndim))}
+    if data.draw(st.booleans()):
+        options["where"] = data.draw(strategies.generators).random(held.values.shape[data.draw(st.integers(0, 1)) :]) < 0.7
+    if name in ("sum", "prod", "min", "max") and data.draw(st.booleans()):
+        options["initial"] = data.draw(st.integers(0, 3))
+    if name == "sum":
+        options["dtype"] = data.draw(st.sampled_from([None, np.int8, np.uint64, np.float32, np.float64, bool]))
+    compare(getattr(np, name), held, **options)
+
+
+@strategies.seeded
+@given(strategies.embedded(st.sampled_from(SOME_DTYPES[:6])), st.data())
+def test_ufunc_methods(any_blocks, held, data):
+    ufunc = data.draw(st.sampled_from([np.add, np.subtract, np.bitwise_xor, np.logical_xor, np.bitwise_and, np.gcd, np.maximum]))
+    compare(ufunc.reduce, held, axis=data.draw(axes(held.values.ndim)))
+    compare(ufunc.accumulate, held, axis=data.draw(st.integers(-1, 2)))
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(d, marks=[] if d in SOME_DTYPES else pytest.mark.slow) for d in ALL_DTYPES], ids=str)
+def test_long_rows_of_extreme_values(dtype):
+    size = 1 << 22
+    for value in (dtype.min, dtype.max):
+        a = pk.full(size + 1, value, dtype)[1:]
+        assert (a.sum(), a.min(), a.max(), np.count_nonzero(a)) == (size * value, value, value, size * bool(value))
+        assert pk.hamming(a, pk.full(size, dtype.min + dtype.max - value, dtype)) == size
+        if dtype.bits <= 16:
+            assert pk.bincount(a)[value - dtype.min] == size
+        a[-1] = dtype.min + dtype.max - value
+        assert (a.min(), a.max()) == (dtype.min, dtype.max)
+
+
+def test_sums_past_32_bits():
+    endless = np.broadcast_to(pk.full(1 << 16, 255, pk.uint8), (1 << 9, 1 << 16))
+    assert endless.sum() == 255 << 25
+    assert (endless.T.sum(axis=1) == 255 << 9).all()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [pk.bool_, pk.uint2, pk.int4, pk.int3], ids=str)
+def test_rows_of_many_lengths(dtype, layout, rng, any_blocks):
+    for shape in [(3, 70_001), (300, 384), (700, 13)]:
+        held = Embedded(random_values(rng, dtype, shape), dtype, layout, rng)
+        for axis in (None, 0, 1):
+            for function in (np.sum, np.max, np.count_nonzero):
+                compare(function, held, axis=axis)
+
+
+def test_out():
+    a = pk.asarray([[7, 7], [7, 1]], pk.int4)
+    for out, expected in [(np.zeros(2), [14, 8]), (pk.zeros(2, pk.int4), [-2, -8])]:
+        assert a.sum(axis=0, out=out) is out
+        assert out.tolist() == expected
+    assert a.argmin(axis=1, out=np.zeros(2, np.intp)).tolist() == [0, 1]
+    assert np.sum(a=a) == a.sum(where=a > 1) + 1 == np.nansum(a)
+    assert a.var(ddof=1) == np.var(a, correction=1, mean=np.array(5.5)) == 9
+    with pytest.raises(ValueError, match="shape"):
+        a.sum(axis=0, out=np.zeros(3))
+
+
+def test_any_and_all_see_the_last_element():
+    a = pk.zeros(2**28 + 77, pk.bool_)
+    assert not a.any()
+    a[-1] = True
+    assert a.any()
+    assert not (~a).all()

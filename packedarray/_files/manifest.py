@@ -72,8 +72,10 @@ def _dtype_from_fields(kind: str, text: str) -> DType | np.dtype[Any]:
     dtype: np.dtype[Any]
     if kind == "ml_dtypes":
         dtype = np.dtype(vars(importlib.import_module("ml_dtypes"))[text])
-    elif kind in ("numpy", "structured"):
-        dtype = np.lib.format.descr_to_dtype(text if kind == "numpy" else ast.literal_eval(text))
+    elif kind == "numpy":
+        dtype = np.dtype(text)
+    elif kind == "structured":
+        dtype = np.lib.format.descr_to_dtype(ast.literal_eval(text))
     else:
         raise ValueError(f"unknown kind {kind!r}")
     if dtype.hasobject or dtype.shape:

@@ -16,7 +16,7 @@ from .. import _layout
 from .._device import require_host
 from .._dtypes import BY_ELEMENT
 from .._ops import blocks, foreign, transfer
-from .._ops.values import unwrap
+from .._ops.values import Holder, unwrap
 from . import archive, manifest
 from .archive import ALIGNMENT, BLOCK_BYTES
 from .manifest import Entry
@@ -58,6 +58,8 @@ def _checked(key: str | None, given: Any) -> tuple[Entry, blocks.Array]:
     if isinstance(array, View):
         return Entry(key, member, BY_ELEMENT[array.element], array.shape), array
     what = "the array" if key is None else repr(key)
+    if isinstance(array, list | tuple) and any(isinstance(item, Holder) for item in array):
+        raise TypeError(f"cannot save {what}, a sequence of packed arrays: give each its own key in a dict")
     if hasattr(array, "mask") and isinstance(array, np.ndarray):
         raise TypeError(f"cannot save {what}, a masked array: save its data and its mask under two keys")
     array = np.asarray(array)

@@ -92,7 +92,7 @@ def memmap(
     >>> pkd.memmap("codes.bin", pk.uint2, (-1, 6), chunks=2).sum(axis=1).compute()
     array([18, 18, 18, 18], dtype=uint64)
     """
-    layout = {"offset": offset, "bit_offset": bit_offset, "bit_strides": bit_strides, "row_align": row_align}
+    layout: Any = {"offset": offset, "bit_offset": bit_offset, "bit_strides": bit_strides, "row_align": row_align}
     return _FileArray(path, functools.partial(_creation.memmap, dtype=dtype, shape=shape, **layout)).in_chunks(chunks)
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import types
 import uuid
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -14,10 +16,8 @@ from dask.array.core import Array, load_store_chunk
 from .._array import PackedArray
 from .._creation import asarray
 from .._dtypes import DType, packed_or_none
+from .._numpy.fallback import substitute
 from .tracking import is_packed, tracked
-
-# Dask builds these from operators, which would wrap at the packed width. NumPy's own unpack first.
-_UNPACKING = ("average", "diff", "ediff1d", "gradient", "outer")
 
 
 def converted(array: Any, convert: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -59,6 +59,13 @@ def _setitem(original: Any, self: Any, key: Any, value: Any) -> None:
         self._meta, self.dask, self._name = packed._meta, packed.dask, packed.name
 
 
+def _namespace_hook(self: Any) -> Any:
+    """xarray asks the namespace about dtypes that are not NumPy's. Other Dask arrays still have none."""
+    if not is_packed(self):
+        raise AttributeError("'Array' object has no attribute '__array_namespace__'")
+    return self._meta.__array_namespace__
+
+
 class _Target:
     """A PackedArray that `dask.array.store` writes to. Writes to a copy in another process would be lost."""
 
@@ -85,34 +92,62 @@ def _map_blocks(original: Any, self: Any, func: Any, *args: Any, **options: Any)
 
 
 def _unpacking(original: Any, *args: Any, **options: Any) -> Any:
-    return original(*map(unpacked, args), **{name: unpacked(value) for name, value in options.items()})
+    args, options = substitute(substitute((args, options), Array, unpacked), PackedArray, unpacked)
+    return original(*args, **options)
 
 
-def _dot(original: Any, a: Any, b: Any) -> Any:
+def _repacking(overflow: str, original: Any, *args: Any, **options: Any) -> Any:
+    result, given = original(*args, **options), inspect.signature(original).bind(*args, **options).arguments
+    dtype = given.get("dtype") or getattr(next(iter(given.values())), "dtype", None)
+    if not isinstance(dtype, DType) or result.dtype is dtype:
+        return result
+    return converted(result, asarray, dtype, overflow=overflow)
+
+
+def _norm(original: Any, x: Any, *args: Any, **options: Any) -> Any:
+    return original(unpacked(x, np.float64), *args, **options)
+
+
+def _dot(original: Any, *args: Any, **options: Any) -> Any:
     """As for a PackedArray, products of vectors and matrices are those of `@`, which widens."""
+    a, b = inspect.signature(original).bind(*args, **options).args
     widens = (is_packed(a) or is_packed(b)) and {np.ndim(a), np.ndim(b)} <= {1, 2}
     return da.matmul(a, b) if widens else original(a, b)
 
 
-def _patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
+def _trampoline(*args: Any, _replacement: Any, **options: Any) -> Any:
+    return _replacement(*args, **options)
 
-    @functools.wraps(original)
-    def patched(*args: Any, **options: Any) -> Any:
-        return replacement(original, *args, **options)
 
-    patched.__module__ = owner.__module__ if isinstance(owner, type) else owner.__name__  # Where pickle looks.
-    setattr(owner, name, patched)
+def _patch(function: Any, replacement: Callable[..., Any]) -> None:
+    """Make a function call ``replacement(original, ...)``.
+
+    The function object itself changes, because rebinding its name would miss whoever has imported it already.
+    """
+    original = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    function.__signature__ = inspect.signature(function)
+    function.__code__, function.__defaults__ = _trampoline.__code__, None
+    function.__kwdefaults__ = {"_replacement": functools.partial(replacement, original)}
 
 
 def install() -> None:
+    if da.Array is not Array:
+        raise RuntimeError("Dask's array.query-planning would give wrong numbers for packed chunks: set it to False")
     da.register_chunk_type(PackedArray)
     Array.__new__ = staticmethod(tracked)
-    _patch(Array, "astype", _astype)
-    _patch(Array, "view", _view)
-    _patch(Array, "__setitem__", _setitem)
-    _patch(Array, "map_blocks", _map_blocks)
-    _patch(Array, "dot", _dot)
-    _patch(da, "dot", _dot)
-    for name in _UNPACKING:
-        _patch(da, name, _unpacking)
+    Array.__array_namespace__ = property(_namespace_hook)
+    _patch(Array.astype, _astype)
+    _patch(Array.view, _view)
+    _patch(Array.__setitem__, _setitem)
+    _patch(Array.map_blocks, _map_blocks)
+    _patch(Array.dot, _dot)
+    _patch(da.dot, _dot)
+    _patch(da.linalg.norm, _norm)
+    # Dask builds these from operators, which would wrap at the packed width. NumPy's own unpack first.
+    for function in (da.average, da.diff, da.ediff1d, da.gradient, da.outer, da.percentile):
+        _patch(function, _unpacking)
+    # Dask makes ordinary chunks for these. NumPy's own stay packed.
+    for function in (da.full_like, da.ones_like, da.pad, da.zeros_like):
+        _patch(function, functools.partial(_repacking, "raise"))
+    _patch(da.empty_like, functools.partial(_repacking, "wrap"))  # Its leftover bytes need not fit.

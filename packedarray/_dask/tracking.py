@@ -10,6 +10,7 @@ import numpy as np
 from dask.array.core import Array, load_store_chunk
 from dask.array.routines import _matmul
 from dask.blockwise import Blockwise, blockwise_token
+from dask.utils import typename
 
 from .._array import PackedArray
 from .._creation import asarray
@@ -18,13 +19,14 @@ from .._numpy.functions import TABLE
 
 construct = Array.__new__
 
+_PACKED = typename(PackedArray)
 # Their functions have no side effects, so they can be tried on a sample. Users' functions are never tried.
 _PURE_MODULES = ("_operator", "dask.array.chunk", "dask.array.reductions", "dask.array.ufunc")
 
 
 def is_packed(x: Any) -> bool:
     """Whether ``x`` is a packed array, in Dask or not."""
-    return isinstance(getattr(x, "dtype", None), DType)
+    return isinstance(x._meta if isinstance(x, Array) else x, PackedArray)
 
 
 def tracked(
@@ -37,9 +39,10 @@ def tracked(
     if rebuilt or layer is None or _function_of(layer) in (_conformed, load_store_chunk):
         return array
     inputs = _array_inputs(array.dask, name)
-    from_packed = any(isinstance(facts["dtype"], DType) for facts in inputs.values())
+    from_packed = any(facts["chunk_type"] == _PACKED for facts in inputs.values())
+    overruled = is_packed(meta) and dtype is not None and not isinstance(dtype, DType)
     only_named = meta is None and isinstance(dtype, DType)
-    if not (from_packed or only_named or (inputs and is_packed(array))):
+    if not (from_packed or overruled or only_named or (inputs and is_packed(meta))):
         return array
 
     def as_dtype(found: Any) -> Any:
@@ -48,11 +51,12 @@ def tracked(
 
     if (found := _tried_dtype(layer, inputs)) is not None:
         return as_dtype(found)
-    if inputs and not from_packed and not isinstance(layer, Blockwise):
-        array = as_dtype(np.dtype(array.dtype))  # The later steps of a reduction repeat the first one's dtype.
+    # The later steps of a reduction repeat the dtype of its input, though the first step has unpacked.
+    if is_packed(array) and (overruled or (inputs and not from_packed and not isinstance(layer, Blockwise))):
+        array = as_dtype(np.dtype(array.dtype))
     elif only_named:
         array = as_dtype(dtype)
-    return array.map_blocks(_conformed, array.dtype, meta=array._meta, token="conform")
+    return array.map_blocks(_conformed, array.dtype if is_packed(array) else None, meta=array._meta, token="conform")
 
 
 def _function_of(layer: Any) -> Any:
@@ -78,7 +82,7 @@ def _tried_dtype(layer: Any, inputs: dict[str, dict[str, Any]]) -> Any:
     pure = isinstance(function, np.ufunc) or getattr(function, "__module__", None) in _PURE_MODULES
     if not (pure or any(function is known for known in (_matmul, *TABLE))):
         return None
-    if any(facts["chunk_type"] not in ("numpy.ndarray", "packedarray.PackedArray") for facts in inputs.values()):
+    if any(facts["chunk_type"] not in ("numpy.ndarray", _PACKED) for facts in inputs.values()):
         return None
     try:
         samples = {
@@ -92,9 +96,9 @@ def _tried_dtype(layer: Any, inputs: dict[str, dict[str, Any]]) -> Any:
     return result.dtype if type(result) in (PackedArray, np.ndarray) and result.ndim else None
 
 
-def _conformed(chunk: Any, dtype: Any) -> Any:
+def _conformed(chunk: Any, dtype: DType | None) -> Any:
     """A chunk packed or unpacked to agree with its array. No value changes."""
-    if not isinstance(dtype, DType):
+    if dtype is None:
         return chunk.unpack() if isinstance(chunk, PackedArray) else chunk
     if not isinstance(chunk, PackedArray | np.ndarray):
         return chunk  # The partial results of a reduction can be anything.

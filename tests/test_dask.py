@@ -1,0 +1,261 @@
+"""Dask arrays of packed chunks. The oracle is the same expression on a PackedArray in memory."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import packedarray as pk
+from tests.support import assert_packed, random_values, run_python
+
+dask = pytest.importorskip("dask")
+da = pytest.importorskip("dask.array")
+pkd = pytest.importorskip("packedarray.dask")
+
+
+def assert_agrees(lazy, expected):
+    """The result is the expected one, and both the dtype and every chunk tell the truth about it."""
+    actual, *chunks = dask.compute(lazy, *lazy.to_delayed().ravel())
+    if isinstance(expected, pk.PackedArray):
+        assert_packed(actual, expected, expected.dtype)
+        assert all(x.dtype is expected.dtype for x in (lazy, *chunks))
+    else:
+        assert all(isinstance(x.dtype, np.dtype) for x in (lazy, actual, *chunks))
+        np.testing.assert_allclose(actual, expected, atol=1e-12, strict=True)
+
+
+EXPRESSIONS = """
+a[1:, ::-2]
+a[[5, 0, 0, 3]]
+a[:, np.arange(8) % 3 == 0]
+a.T.reshape(8, 2, 3)
+a + a
+a * b - 1
+-a
+np.add(a, a)
+np.maximum(a, b)
+a > b
+(a > 0) & (b > 1)
+(a > 0) + a
+a + packed
+packed - a
+a + plain
+a / 2
+a + a.max()
+np.where(b > 2, a, a + a)
+a.clip(0, 1)
+(a + a).astype("int8") * 10
+np.multiply(a, a).astype(np.int8) * 10
+(a + a).astype(a.dtype.dtype) * (b > 0)
+(a > 0).astype(bool) + b + b
+a.astype(pk.int2) + 1
+a.astype(pk.uint2, overflow="saturate")
+a.astype("int12") * 100
+np.concatenate([a, a + a]) * 3
+np.concatenate([a, b], axis=1) * 3
+np.concatenate([a + a, plain]) * 3
+np.stack([a, b]) * 3
+np.roll(a, 2, 0) * 3
+np.pad(a, 2, constant_values=1) * 3
+np.pad(a, 1, "reflect") * 3
+np.zeros_like(a) + a + a
+np.empty_like(a) * 0 + a
+np.zeros_like(a, "int8") + a + a
+a.sum()
+(a * a).sum(axis=0)
+a.max(axis=0) * 10
+a.mean(axis=1)
+a.var()
+a.cumsum(axis=1)
+a.argmax(axis=0)
+np.count_nonzero(a)
+a @ b.T
+a.dot(plain.T)
+packed @ a.T
+np.dot(a[0], b[0])
+np.diff(a)
+np.gradient(a, axis=0)
+np.outer(a[0], b[0])
+np.average(a, weights=b | 1)
+np.linalg.norm(a)
+""".strip().splitlines()
+
+
+@pytest.mark.parametrize("dtype", [pk.int4, pk.int8], ids=str)  # The second equals the dtype that it unpacks to.
+@pytest.mark.parametrize("expression", EXPRESSIONS)
+def test_lazy_equals_eager(rng, expression, dtype):
+    a, b = (pk.asarray(random_values(rng, kind, (6, 8)), kind) for kind in (dtype, pk.uint4))
+    names = {"np": np, "pk": pk, "packed": a[::-1], "plain": a.unpack()}
+    lazy = eval(expression, names | {"a": da.from_array(a, (4, 3)), "b": da.from_array(b, (3, 5))})
+    assert_agrees(lazy, eval(expression, names | {"a": a, "b": b}))
+
+
+@pytest.fixture
+def a(rng):
+    return pk.asarray(random_values(rng, pk.int4, (10, 9)), pk.int4)
+
+
+@pytest.fixture
+def d(a):
+    return da.from_array(a, (4, 3))
+
+
+def test_rechunking_persisting_and_pickling(a, d):
+    doubled = d + d
+    for same in (doubled.rechunk((3, 5)), doubled.rechunk(-1), doubled.persist(), pickle.loads(pickle.dumps(doubled))):
+        assert_agrees(same, a + a)
+        assert_agrees(same.astype("int8") * 10, (a + a).unpack() * 10)
+    assert d[1:].copy().name == d[1:].name != da.from_array(a.view(pk.uint4), (4, 3))[1:].name
+
+
+def test_functions_that_only_dask_has(a, d):
+    values = a.unpack()
+    assert_agrees(d[d > 0].compute_chunk_sizes().topk(3), np.sort(a, axis=None)[:-4:-1])
+    assert_agrees(d.vindex[[1, 9], [8, 0]], a[[1, 9], [8, 0]])
+    assert_agrees(d.argtopk(2), da.from_array(values, (4, 3)).argtopk(2).compute())
+    assert_agrees(da.percentile(d[0].rechunk(-1), [50]), np.percentile(values[0], [50]))
+    assert_agrees(da.tensordot(d, d, (0, 0)).astype("int8"), np.tensordot(values, values, (0, 0)))
+    assert_agrees(da.block([[d, d], [d, d]]), np.tile(a, (2, 2)))
+
+
+@pytest.mark.parametrize(("boundary", "mode"), [("periodic", "wrap"), ("nearest", "edge"), (0, "constant")])
+def test_map_overlap(a, d, boundary, mode):
+    padded = np.pad(a, ((1, 0), (0, 0)), mode)
+    assert_agrees(d.map_overlap(lambda x: x + np.roll(x, 1, 0), 1, boundary=boundary), padded[1:] + padded[:-1])
+
+
+def test_map_blocks_gives_what_it_declares(a, d):
+    assert_agrees(d.map_blocks(lambda x: x + x), a + a)
+    assert_agrees(d.map_blocks(lambda x, block_info=None: x + x, dtype="int8") * 10, (a + a).unpack() * 10)
+    assert_agrees(d.map_blocks(np.asarray, meta=d._meta) * 3, a * 3)
+    with pytest.raises(OverflowError, match="int4"):
+        d.map_blocks(lambda x: x.unpack() * 10, meta=d._meta).compute()
+    with pytest.raises(TypeError, match="float64"):
+        d.map_blocks(lambda x: x / 2, meta=d._meta).compute()
+
+
+def test_assignment_keeps_the_dtype_or_raises(a, d):
+    for array in (a, d):
+        array[2:7, 1] = -8
+        array[array > 5] = 1
+    assert_agrees(d, a)
+    for key in (0, d < 0):
+        changed = d.copy()
+        changed[key] = 100
+        with pytest.raises(OverflowError, match="100"):
+            changed.compute()
+
+
+def test_what_would_be_wrong_raises(d):
+    with pytest.raises(TypeError, match="map_blocks"):
+        (d + d).view("uint8")
+    with pytest.raises(OverflowError, match="100"):
+        (d + 100).compute()
+    with pytest.raises(TypeError, match="safe"):
+        d.astype(pk.int2, casting="safe")
+
+
+def test_store(a, d):
+    first, second, floats = pk.zeros(a.shape), pk.zeros(a.shape), np.zeros(a.shape)
+    da.store([d + d] * 3, [first, second, floats], lock=False)
+    for target in (first, second, floats):
+        np.testing.assert_array_equal(target, a + a)
+    assert_agrees(d.store(first, return_stored=True), a)
+    with pytest.raises(OverflowError):
+        d.store(pk.zeros(a.shape, pk.int2))
+
+
+def test_pack_and_unpack(a, d):
+    assert_agrees(pkd.unpack(d + d) * 10, (a + a).unpack() * 10)
+    assert_agrees(pkd.unpack(pkd.unpack(d), np.float32), a.unpack(np.float32))
+    assert_agrees(pkd.pack(pkd.unpack(d), "int4") * 3, a * 3)
+    assert_agrees(pkd.pack(d / 2, pk.uint2, overflow="saturate"), pk.asarray(a / 2, pk.uint2, overflow="saturate"))
+    assert_agrees(pkd.pack(d.max(), pk.int4), a.max())
+    with pytest.raises(OverflowError):
+        pkd.pack(d, pk.uint4).compute()
+    with pytest.raises(ValueError, match="overflow"):
+        pkd.pack(d, pk.uint4, overflow="clip")
+
+
+def test_ordinary_arrays_are_left_alone():
+    x = da.arange(6, chunks=3, dtype="int8")
+    assert x.astype("int8") is x
+    assert len((x + x)[1:].dask.layers) == 3
+    assert not hasattr(x, "__array_namespace__")
+    assert pickle.loads(pickle.dumps(da.diff)) is da.diff
+    assert_agrees(da.diff(x.view("uint8")), np.ones(5, np.uint8))
+
+
+@pytest.mark.parametrize(
+    "source", ["da.from_array(a, 1, name=False)", "da.from_delayed(dask.delayed(lambda: a)(), (2,), pk.int4)"]
+)
+def test_the_patches_load_without_being_imported(source):
+    printed = run_python(
+        f"""
+        import packedarray as pk
+        import dask, dask.array as da
+        from dask.array import diff
+        a = pk.asarray([7, -3], pk.int4)
+        d = {source}
+        print(((d + d).astype("i1") * 10).compute().tolist(), diff(d).compute().tolist())
+        """
+    )
+    assert printed == "[-20, -60] [-10]\n"
+
+
+def test_query_planning_is_refused():
+    source = "import dask.array as da, packedarray as pk; da.from_array(pk.ones(2))"
+    with pytest.raises(AssertionError, match=r"RuntimeError: .*query-planning"):
+        run_python(source, DASK_ARRAY__QUERY_PLANNING="True")
+
+
+def test_files_open_lazily(tmp_path, a):
+    path = tmp_path / "my file"
+    pk.save(path, {"a": a, "scales": np.arange(4.0)})
+    assert_agrees(pkd.load(path, "a", chunks=4)[1:] * 3, a[1:] * 3)
+    assert_agrees(pkd.load(path, "scales", chunks=3), np.arange(4.0))
+    with pytest.raises(KeyError, match="'a', 'scales'"):
+        pkd.load(path)
+
+    old = pkd.load(path, "a")
+    pk.save(path, {"a": -a})
+    assert pkd.load(path, "a").name != old.name
+    with pytest.raises(ValueError, match="has changed"):
+        old.compute()
+    pk.save(path, a)
+    with pytest.raises(KeyError, match="one array"):
+        pkd.load(path, "a")
+
+    path.write_bytes(b"abc" + a.tobytes(row_align=8))
+    assert_agrees(pkd.memmap(path, pk.int4, (-1, 9), chunks=(3, 5), offset=3, row_align=8), a)
+
+
+def test_a_file_larger_than_memory(tmp_path):
+    path, side = tmp_path / "sparse", 1 << 20
+    pk.memmap(path, pk.uint2, (side, side), mode="w+")[-1, -3:] = [1, 2, 3]
+    lazy = pkd.memmap(path, pk.uint2, (side, side), chunks=(256, -1))
+    assert path.stat().st_size == 1 << 38
+    assert len(pickle.dumps(lazy)) < 100_000
+    assert lazy[-2:].sum().compute() == 6
+
+
+def test_a_cluster_of_two_processes(tmp_path, rng):
+    distributed = pytest.importorskip("distributed")
+    a = pk.asarray(random_values(rng, pk.int4, (400, 301)), pk.int4)
+    pk.save(tmp_path / "a.npz", a)
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with (
+        distributed.LocalCluster(**options, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        first, second = client.scheduler_info()["workers"]
+        d = client.persist(pkd.load(tmp_path / "a.npz", chunks=(100, 151)), workers=[first])
+        moved = client.persist(da.concatenate([d + d, d]).rechunk((333, 77)), workers=[second])
+        distributed.wait(moved)
+        received = client.run(lambda dask_worker: sum(log["total"] for log in dask_worker.transfer_incoming_log))
+        assert a.nbytes <= received[second] < 1.1 * a.nbytes
+        assert_agrees(moved, np.concatenate([a + a, a]))
+        assert_agrees((d + d).astype("int8") * 10, (a + a).unpack() * 10)
+        assert_agrees((d * da.from_array(a, 150)).sum(axis=0), (a * a).sum(axis=0))
+        with pytest.raises(TypeError, match=r"serialize|threads"):
+            d.store(pk.zeros(a.shape))

@@ -21,8 +21,8 @@ from ._methods import Methods
 from ._named_dtypes import int4
 from ._numpy import functions, ufuncs
 from ._numpy.fallback import substitute
-from ._ops import buffers, indexing, printing, single, transfer
-from ._ops.values import Holder, checked_overflow
+from ._ops import buffers, indexing, printing, repeats, single, transfer
+from ._ops.values import Holder, checked_overflow, unwrap
 
 
 class Flags:
@@ -133,7 +133,7 @@ class PackedArray(Methods, Hooks):
     def words(self) -> Any:
         """The whole storage, shared with every view of it, as a 1-D uint32 array on the same device."""
         if not _device.on_host(self._view):
-            return _device.cuda().export_words(self._view)
+            return self._view.data
         words = self._view.data.view()
         words.flags.writeable = self._view.writeable
         return words
@@ -385,6 +385,12 @@ class PackedArray(Methods, Hooks):
         return values
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "__call__" and ufunc.nin == 2 and ufunc.nout == 1 and not ufunc.signature and inputs[0] is self:
+            other, (out,) = inputs[1], options.get("out", (None,))
+            simple = type(other) in (PackedArray, int) and len(options) == (type(out) is PackedArray)
+            if simple:
+                result = repeats.binary(ufunc, self._view, unwrap(other), unwrap(out))
+                return wrap(result) if out is None else out
         for x in (*inputs, *options.get("out", ())):
             if getattr(type(x), "__array_ufunc__", None) not in _KNOWN_UFUNC_HANDLERS:
                 return NotImplemented
@@ -393,7 +399,7 @@ class PackedArray(Methods, Hooks):
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not all(issubclass(kind, PackedArray | np.ndarray) for kind in types):
             return NotImplemented
-        return _on_views(functools.partial(functions.dispatch, function), args, kwargs)
+        return _on_views(functools.partial(functions.dispatch, function, types), args, kwargs)
 
     @property
     def _numba_type_(self) -> Any:
@@ -416,11 +422,11 @@ def _on_views(dispatch: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
     """Unwrap the arguments, and wrap the results. An argument that comes back is the same object."""
     holders: dict[View, Holder] = {}
 
-    def unwrap(array: Holder) -> View:
+    def note(array: Holder) -> View:
         holders[array._view] = array
         return array._view
 
-    result = dispatch(*substitute((args, kwargs), Holder, unwrap))
+    result = dispatch(*substitute((args, kwargs), Holder, note))
     if kwargs.get("out") is None and not any(result is given for given in args):
         result = _device.beside(holders, result)
     return substitute(result, View, lambda view: holders[view] if view in holders else wrap(view))

@@ -17,6 +17,8 @@ from packedarray_kernels.view import WORD_BITS, Element, Shape, View
 from ._extras import require
 from ._layout import bit_span, dense_strides
 
+_WORD = np.dtype(np.uint32)
+
 
 class _LazyCpu:
     """The CPU back end. It needs Numba, which is slow to import, so that waits for the first use."""
@@ -63,7 +65,7 @@ def is_device_array(x: object) -> bool:
 
 def backend(*views: View) -> Backend:
     """The back end for views that must all be on one device."""
-    hosted = {on_host(view) for view in views}
+    hosted = set(map(on_host, views))
     if len(hosted) > 1:
         raise TypeError("the operands are on different devices: move one with to_device")
     chosen: Backend = cpu if True in hosted else cuda()
@@ -75,17 +77,22 @@ def require_host(what: str, *operands: object) -> None:
         raise TypeError(f"{what} has no CUDA kernel: move the array with to_device('cpu') first")
 
 
+def new_words(bit_count: int, zeroed: bool = False) -> Any:
+    """Host storage whose last word, at least, is zero."""
+    if zeroed or bit_count < 8192:
+        return np.zeros(-(-bit_count // WORD_BITS), _WORD)
+    words = np.empty(-(-bit_count // WORD_BITS), _WORD)
+    words[-1] = 0
+    return words
+
+
 def allocate(shape: Shape, element: Element, device: str = "cpu", *, zeroed: bool = False) -> View:
     """A new dense array. Its padding is zero."""
     bit_count = math.prod(shape) * element.bits
-    count = -(-bit_count // WORD_BITS)
     if device != "cpu":
-        words = cuda().zeros((count,), np.uint32, skip=0 if zeroed else bit_count // WORD_BITS)
-    elif zeroed or count < 256:
-        words = np.zeros(count, np.uint32)
+        words = cuda().zeros((-(-bit_count // WORD_BITS),), np.uint32, skip=0 if zeroed else bit_count // WORD_BITS)
     else:
-        words = np.empty(count, np.uint32)
-        words[-1] = 0
+        words = new_words(bit_count, zeroed)
     return View(words, element, shape, dense_strides(shape, element.bits))
 
 

@@ -8,7 +8,7 @@ from packedarray_kernels.view import Store
 
 from ._array import PackedArray
 from ._device import beside
-from ._ops import counting, transfer
+from ._ops import counting, foreign, transfer
 from ._ops import matmul as products
 from ._ops import scatter as indexed
 from ._ops.values import checked_choice, checked_overflow, packed_view, unwrap
@@ -119,7 +119,7 @@ def lookup(table: Any, a: PackedArray, *, out: Any = None) -> Any:
     >>> pk.lookup(np.array([0.0, 0.5, 1.0, np.nan]), pk.asarray([2, 3, 1], pk.uint2))
     array([1. , nan, 0.5])
     """
-    return counting.lookup(unwrap(table), packed_view("a", a), out)
+    return counting.lookup(foreign.adopt(unwrap(table)), packed_view("a", a), out)
 
 
 def matmul(a: Any, x: Any, *, scales: Any = None, zero_points: Any = None) -> Any:

@@ -50,6 +50,8 @@ def dense_strides(shape: Shape, bits: int, row_align: int = 1) -> Shape:
 
 def is_dense(view: View) -> bool:
     """Whether the elements follow one another in C order with no gaps."""
+    if view.strides == dense_strides(view.shape, view.element.bits):
+        return True
     return view.size == 0 or merge_axes(view.shape, view.strides)[1] in ((), (view.element.bits,))
 
 
@@ -133,6 +135,13 @@ def rearranged(view: View, function: Callable[..., Any], *args: Any, **kwargs: A
 
 def basic_index(view: View, key: tuple[Any, ...]) -> View:
     """Integers, slices, ``...`` and ``None``."""
+    if len(key) == 1 and view.shape:  # A row or a plain slice is common enough to skip the stand-in.
+        (item,), length, stride = key, view.shape[0], view.strides[0]
+        if type(item) is int and -length <= item < length:
+            return view.with_layout(view.shape[1:], view.strides[1:], view.offset + item % length * stride)
+        if type(item) is slice and item.step is None:
+            start, stop, _ = item.indices(length)
+            return view.with_layout((max(stop - start, 0), *view.shape[1:]), view.strides, view.offset + start * stride)
     return from_stand_in(view, stand_in(view)[key if any(k is ... for k in key) else (*key, ...)])
 
 

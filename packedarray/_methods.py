@@ -9,7 +9,7 @@ import numpy as np
 
 from packedarray_kernels.view import View
 
-from ._ops import counting, elementwise
+from ._ops import counting, matmul, repeats
 from ._ops.values import Holder, require_writeable
 
 
@@ -20,9 +20,9 @@ def _defers(other: Any) -> bool:
 def _forward(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
         if isinstance(other, Holder):
-            result = elementwise.binary(ufunc, self._view, other._view)
+            result = repeats.binary(ufunc, self._view, other._view)
         elif type(other) is int:
-            result = elementwise.binary(ufunc, self._view, other)
+            result = repeats.binary(ufunc, self._view, other)
         else:
             return NotImplemented if _defers(other) else ufunc(self, other)
         return self._wrap(result) if type(result) is View else result
@@ -43,6 +43,10 @@ def _equality(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
 
 def _generic(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
     return lambda self, other: NotImplemented if _defers(other) else ufunc(self, other)
+
+
+def _product(self: Any, other: Any) -> Any:
+    return matmul.matmul(self._view, other) if type(other) is np.ndarray else _generic(np.matmul)(self, other)
 
 
 def _reflected(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
@@ -81,7 +85,7 @@ class Methods(Holder):
     __and__, __rand__, __iand__ = _operators(np.bitwise_and)
     __or__, __ror__, __ior__ = _operators(np.bitwise_or)
     __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
-    __matmul__, __rmatmul__, __imatmul__ = _generic(np.matmul), _reflected(np.matmul), _in_place(np.matmul)
+    __matmul__, __rmatmul__, __imatmul__ = _product, _reflected(np.matmul), _in_place(np.matmul)
     __divmod__, __rdivmod__ = _generic(np.divmod), _reflected(np.divmod)
     __eq__, __ne__ = _equality(np.equal), _equality(np.not_equal)
     __lt__, __le__ = _forward(np.less), _forward(np.less_equal)

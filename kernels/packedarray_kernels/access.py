@@ -37,6 +37,11 @@ class Access(NamedTuple):
         place = emulation.locate_bit(position, False)
         return self._widened(emulation.atomic(words, place, self.element, name, *operands))
 
+    def require_atomic(self, name: str) -> Access:
+        if reason := self.refusal(name):
+            raise (ValueError if self.placement == "straddling" else TypeError)(reason)
+        return self
+
     def refusal(self, name: str) -> str | None:
         """Why an atomic step cannot be done, if it cannot."""
         if self.placement == "straddling":

@@ -102,9 +102,7 @@ _BITWISE: dict[str, AtomicOp] = {"and_": "and", "or_": "or", "xor": "xor"}
 ATOMIC_STEPS: dict[str, Callable[..., Value]] = {
     "add": lambda element, old, value: old + value,
     "sub": lambda element, old, value: old - value,
-    "add_saturate": lambda element, old, value: (
-        old + value.maximum(element.min - old).minimum(element.max - old)
-    ),
+    "add_saturate": lambda element, old, value: old + value.maximum(element.min - old).minimum(element.max - old),
     "min": lambda element, old, value: old.minimum(_wrap(value, element)),
     "max": lambda element, old, value: old.maximum(_wrap(value, element)),
     "and_": lambda element, old, value: old & _wrap(value, element),

@@ -1,7 +1,6 @@
-"""The pool that spreads work over cores.
+"""How many threads a call may use, and a pool for work that has Python in it, such as NumPy on blocks.
 
-Kernels release the GIL and run on ordinary threads. Numba's own pool is not used, because it aborts the
-process under concurrent callers or after a fork.
+Numba's own pool is not used, because it aborts the process under concurrent callers or after a fork.
 """
 
 from __future__ import annotations
@@ -99,13 +98,3 @@ def parallel_map(work: Callable[[Item], Result], items: Sequence[Item], most: in
     for error in filter(None, errors):
         raise error
     return results
-
-
-def split(count: int, least: int, multiple: int = 1) -> list[tuple[int, int]]:
-    """Cut ``range(count)`` into runs of at least ``least``, a few for each thread so that none waits long."""
-    threads = available() if count >= 2 * least else 1
-    if threads == 1:
-        return [(0, count)]
-    pieces = min(count // least, threads * max(1, min(8, count // (8 * least * threads))))
-    length = -(-count // (pieces * multiple)) * multiple
-    return [(start, min(start + length, count)) for start in range(0, count, length)]

@@ -118,3 +118,8 @@ def may_repeat(view: View) -> bool:
             return True
         reach += stride * (length - 1)
     return False
+
+
+def always_fits(source: Element, target: Element) -> bool:
+    """Whether storing needs no range check."""
+    return target.kind in "bf" or (source.kind != "f" and target.min <= source.min and source.max <= target.max)

@@ -112,7 +112,9 @@ def giving(result: Any, action: Callable[..., object], *args: Any, **kwargs: Any
 
 def _pack(overflow: str, w: Workload) -> Job:
     packed, native = w.outputs()
-    return Job("copyto", giving(packed, copyto, packed, w.x, overflow=overflow), giving(native, w.xp.copyto, native, w.x))
+    return Job(
+        "copyto", giving(packed, copyto, packed, w.x, overflow=overflow), giving(native, w.xp.copyto, native, w.x)
+    )
 
 
 def _unpack(w: Workload) -> Job:
@@ -129,7 +131,9 @@ def _scatter(w: Workload) -> Job:
     packed, native = w.a.copy(), w.x.copy()
     values = w.y[w.indices]  # Duplicate indices carry equal values, so that the result is defined.
     return Job(
-        "x[i] = v", giving(packed, scatter, packed, w.indices, values), giving(native, native.__setitem__, w.indices, values)
+        "x[i] = v",
+        giving(packed, scatter, packed, w.indices, values),
+        giving(native, native.__setitem__, w.indices, values),
     )
 
 

@@ -21,7 +21,7 @@ def substitute(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
         return replace(value)
     if type(value) in (list, tuple):
         return type(value)([substitute(item, kind, replace) for item in value])
-    if type(value) is dict:
+    if type(value) is dict and value:
         return {key: substitute(item, kind, replace) for key, item in value.items()}
     return value
 

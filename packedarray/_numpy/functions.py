@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from .._dtypes import DType, packed_or_none
 from .._ops import assembling, choosing, counting, elementwise, matmul, reductions, statistics, transfer
 from .._ops.reductions import NOTHING
 from .fallback import call_unpacked, substitute
-from .ufuncs import is_special_array
+from .ufuncs import is_special_class
 
 
 def _on_packed(implementation: Callable[..., Any]) -> Callable[..., Any]:
@@ -381,10 +381,9 @@ TABLE |= {
 }
 
 
-def dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    entry, special = TABLE.get(function), []
-    substitute((args, kwargs), np.ndarray, lambda array: special.append(is_special_array(array)))
-    if entry is not None and not any(special):
+def dispatch(function: Callable[..., Any], types: Iterable[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    entry = TABLE.get(function)
+    if entry is not None and not any(map(is_special_class, types)):
         given = {name: value for name, value in kwargs.items() if value is not np._NoValue}
         if not args:  # Even the array was given by name. NumPy's name for it varies.
             args, kwargs = (given.pop(next(iter(inspect.signature(function).parameters))),), given

@@ -12,14 +12,14 @@ from .._ops import at, elementwise, folding, matmul, reductions
 from .fallback import call_unpacked
 
 
-def is_special_array(x: Any) -> bool:
-    """Whether ``x`` is an array, such as a masked one, whose class adds a meaning to its values."""
-    return isinstance(x, np.ndarray) and type(x) not in (np.ndarray, np.memmap)
+def is_special_class(kind: type) -> bool:
+    """Whether this is a class of array, such as a masked one, that adds a meaning to its values."""
+    return issubclass(kind, np.ndarray) and kind not in (np.ndarray, np.memmap)
 
 
 def dispatch(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
     outs = options.get("out", ())
-    if any(map(is_special_array, (*inputs, *outs))):
+    if any(is_special_class(type(x)) for x in (*inputs, *outs)):
         return call_unpacked(getattr(ufunc, method), inputs, options)
     if ufunc is np.matmul and method == "__call__" and options.keys() <= {"out"}:
         return _matmul(inputs[0], inputs[1], *outs)

@@ -18,7 +18,7 @@ from packedarray_kernels.view import Shape, View
 
 from .._device import cpu, ordinary_view
 from .._dtypes import numpy_dtype
-from .._layout import Region, crop, fastest_axis, storage_order
+from .._layout import Region, crop, fastest_axis, is_dense, storage_order
 
 Array: TypeAlias = View | NDArray[Any]
 Result = TypeVar("Result")
@@ -144,7 +144,7 @@ def distinct(array: Array) -> Any:
 
 def is_awkward(view: View) -> bool:
     """Whether `read` gets at a large view faster than kernels do, by unpacking it in storage order."""
-    if view.size < AWKWARD_SIZE:
+    if view.size < AWKWARD_SIZE or is_dense(view):
         return False
     axis, bits = fastest_axis(view.shape, view.strides), view.element.bits
     if axis is None:

@@ -147,7 +147,7 @@ def flat_nonzero(view: View) -> NDArray[np.intp]:
     starts, ends = np.cumsum([0, *(part.size for part in parts)]).tolist(), np.cumsum([0, *counts])
 
     def find(k: int) -> None:
-        cpu.find_nonzero(view, starts[k], starts[k + 1], found[ends[k] : ends[k + 1]])
+        cpu.find_nonzero(parts[k], starts[k], found[ends[k] : ends[k + 1]])
 
     threads.parallel_map(find, range(len(parts)))
     return found

@@ -38,7 +38,6 @@ _ON_BOOLS = {
     "logical_xor": "bitwise_xor",
     "logical_not": "invert",
 }
-_SMALL = 1 << 16
 
 
 def is_weak(x: Any) -> bool:
@@ -114,27 +113,25 @@ def as_mask(where: Any) -> Array | None:
     return mask
 
 
+def ufunc_job(ufunc: np.ufunc, operands: list[Any], options: dict[str, Any]) -> Job:
+    asked = options.get("dtype")
+    options = options | {"dtype": packed.dtype} if (packed := packed_or_none(asked)) else options
+    function = functools.partial(ufunc, **options)
+    made = function(*map(probe, operands))
+    numpy_types = [result.dtype for result in (made if ufunc.nout > 1 else [made])]
+    types = [_result_type(ufunc, operands, numpy_type, asked) for numpy_type in numpy_types]
+    formula = _FORMULAS.get(ufunc) if options.keys() <= {"casting", "order", "subok"} else None
+    return Job(function, formula, types, numpy_types, ufunc is np.power)
+
+
 def call(ufunc: np.ufunc, *inputs: Any, out: Any = None, where: Any = True, **options: Any) -> Any:
     """``ufunc(*inputs, out=out, where=where, **options)``, where any of the arrays may be packed."""
     operands = [as_operand(x) for x in inputs]
     outs = out if isinstance(out, tuple) else (out,) * ufunc.nout
-    asked = options.get("dtype")
-    if packed := packed_or_none(asked):
-        options["dtype"] = packed.dtype
-    probes = [probe(x) for x in operands]
-    made = ufunc(*probes, **options)
+    job = ufunc_job(ufunc, operands, options)
     if out is not None:
         check_outs(outs)
-        ufunc(*probes, out=tuple(map(probe, outs)), **options)
-    numpy_types = [result.dtype for result in (made if ufunc.nout > 1 else [made])]
-    types = [_result_type(ufunc, operands, numpy_type, asked) for numpy_type in numpy_types]
-    job = Job(
-        functools.partial(ufunc, **options),
-        _FORMULAS.get(ufunc) if options.keys() <= {"casting", "order", "subok"} else None,
-        types,
-        numpy_types,
-        may_raise=ufunc is np.power or "raise" in np.geterr().values(),
-    )
+        job.function(*map(probe, operands), out=tuple(map(probe, outs)))
     if ufunc in COMPARISONS and job.formula:
         job, operands = _simplify_comparison(ufunc, job, operands)
     results = run(job, operands, outs, as_mask(where))
@@ -186,7 +183,7 @@ def run(job: Job, operands: list[Any], outs: Sequence[Any], where: Array | None 
     shape = joint_shape([*operands, where], outs)
     views = [x for x in (*operands, *outs, where) if isinstance(x, View)]
     backend(*views)
-    formula = _compiled_form(job, operands, outs[0]) if where is None else None
+    formula = compiled_form(job, operands, outs[0]) if where is None else None
     if formula is None:
         _device.require_host("this operation, on these types,", *views)
     given = [out for out in outs if out is not None]
@@ -203,10 +200,10 @@ def run(job: Job, operands: list[Any], outs: Sequence[Any], where: Array | None 
     ordered_targets, arrays = ordered[: len(targets)], ordered[len(targets) :]
     sources = [x if is_weak(x) else arrays.pop(0) for x in operands]
     if formula and not (on_host(views[0]) and any(blocks.is_awkward(x) for x in sources if isinstance(x, View))):
-        backend(*views).apply(formula, ordered_targets[0], *_with_constants(sources))
+        backend(*views).apply(formula, ordered_targets[0], *with_constants(sources))
         return targets
     # NumPy finds some errors only as it goes, so they are flushed out before the caller's array is written.
-    for writing in (False, True) if job.may_raise and given else (True,):
+    for writing in (False, True) if given and (job.may_raise or "raise" in np.geterr().values()) else (True,):
         _run_blocks(job, sources, ordered_targets, arrays[0] if arrays else None, writing)
     return targets
 
@@ -222,7 +219,7 @@ def _wraps_alike(result: Element, target: Element) -> bool:
     return result.boolean or (target.bits <= result.bits and not target.boolean)
 
 
-def _compiled_form(job: Job, operands: list[Any], out: Any) -> str | None:
+def compiled_form(job: Job, operands: list[Any], out: Any) -> str | None:
     result, name = job.types[0], job.formula
     views = [x for x in operands if isinstance(x, View)]
     if name is None or not views or not isinstance(result, Element) or isinstance(out, np.ndarray):
@@ -240,7 +237,7 @@ def _compiled_form(job: Job, operands: list[Any], out: Any) -> str | None:
     return name
 
 
-def _with_constants(sources: list[Any]) -> list[View | Constant]:
+def with_constants(sources: list[Any]) -> list[View | Constant]:
     common = promote(*(x.element for x in sources if isinstance(x, View)))
     return [x if isinstance(x, View) else Constant(int(x), common) for x in sources]
 
@@ -291,43 +288,3 @@ def outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
     first, second = (x if isinstance(x, View) else np.asarray(x) for x in (a, b))
     key = (..., *[None] * second.ndim)
     return call(ufunc, _layout.basic_index(first, key) if isinstance(first, View) else first[key], second, **options)
-
-
-_repeats: dict[tuple[Any, ...], tuple[Callable[..., object], int, Element, Shape, Shape]] = {}
-_WORD = np.dtype(np.uint32)
-
-
-def binary(ufunc: np.ufunc, a: View, b: View | int) -> Any:
-    """`call`, remembering its decisions for small arrays, where making them takes longer than the work."""
-    data = a.data
-    key: tuple[Any, ...]
-    if isinstance(b, View):
-        other = b.data
-        key = (ufunc, a.element, a.shape, a.strides, a.offset, b.element, b.shape, b.strides, b.offset)
-    else:
-        other, key = data, (ufunc, a.element, a.shape, a.strides, a.offset, b)
-    known = _repeats.get(key)
-    if known is not None and type(data) is type(other) is np.ndarray:
-        kernel, word_count, element, shape, strides = known
-        words = np.zeros(word_count, _WORD)
-        kernel(words, data, other)
-        return View(words, element, shape, strides)
-    result = call(ufunc, a, b)
-    if isinstance(result, View) and on_host(result):
-        _remember(key, ufunc, a, b, result)
-    return result
-
-
-def _remember(key: tuple[Any, ...], ufunc: np.ufunc, a: View, b: View | int, result: View) -> None:
-    if not 0 < result.size <= _SMALL:
-        return
-    formula = _compiled_form(Job(ufunc, _FORMULAS.get(ufunc), [result.element], []), [a, b], None)
-    if formula:
-        if len(_repeats) >= 1024:
-            _repeats.clear()
-        first, second = _with_constants(
-            [_layout.broadcast(x, result.shape) if isinstance(x, View) else x for x in (a, b)]
-        )
-        assert isinstance(first, View)
-        kernel = _device.cpu.prepare(formula, result, first, second)
-        _repeats[key] = kernel, result.data.size, result.element, result.shape, result.strides

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from packedarray_kernels.view import View
 from .. import _layout
 from .._device import cpu, require_host
 from .._layout import Region
-from . import blocks, elementwise, transfer
+from . import blocks, elementwise, foreign, transfer
 from .blocks import Array, Grid
 from .values import extremes
 
@@ -64,11 +65,15 @@ def _group_table(name: str, table: Any, shape: tuple[int, ...]) -> Any:
 
 def matmul(left: Any, right: Any, scales: Any = None, zero_points: Any = None) -> Any:
     require_host("matmul", left, right, scales, zero_points)
-    a, b = (x if isinstance(x, View) else np.asarray(x) for x in (left, right))
+    a, b = (x if isinstance(x, View) else np.asarray(x) for x in map(foreign.adopt, (left, right)))
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         np.matmul(np.broadcast_to(0, a.shape), np.broadcast_to(0, b.shape))  # Raises NumPy's error.
     dtype = _result_dtype(a, b, [elementwise.as_operand(table) for table in (scales, zero_points) if table is not None])
     scales, zero_points = _group_table("scales", scales, a.shape), _group_table("zero_points", zero_points, a.shape)
+    if a.ndim == 2 and b.ndim == 1 and a.size:  # The commonest case, and the one where microseconds show.
+        product = np.zeros(a.shape[0], dtype)
+        _multiply(a, _index(b, (..., None)), scales, zero_points, product[:, None])
+        return product
     picks = (..., 0 if a.ndim == 1 else slice(None), 0 if b.ndim == 1 else slice(None))
     a, b = _index(a, (None,)) if a.ndim == 1 else a, _index(b, (..., None)) if b.ndim == 1 else b
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -98,35 +103,51 @@ def _by_kernel(a: Array, b: Array, scales: Any, zero_points: Any, out: NDArray[A
     """Multiply by each column in a fused loop, if there is one for these operands."""
     if not isinstance(a, View) or b.shape[1] > _FEW_COLUMNS or a.size < 4096 or b.shape[0] > 1 << 19:
         return False
-    element, tables = a.element, [table for table in (scales, zero_points) if table is not None]
+    element = a.element
     if a.strides[1] != element.bits or (element.boolean and element.bits > 1):
         return False
-    if out.dtype.kind in "iu" and not tables and element.bits <= cpu.matvec.MAX_INTEGER_BITS:
-        low, high = extremes(b)
-        if low < -(1 << 15) or high >= (1 << 15) - 128:
-            return False
-        for k, column in enumerate(_values(b, np.int16).T):
-            for (rows,) in Grid(a.shape[:1], _TILE):
-                part = _layout.crop(a, (rows, slice(0, a.shape[1])))
-                products = cpu.matvec.integer_matvec(part, low_bytes := column.astype(np.int8))
-                if low < -128 or high > 127:  # A 16-bit number is 256 times one signed byte, plus another.
-                    products += cpu.matvec.integer_matvec(part, (column - low_bytes >> 8).astype(np.int8)) << 8
-                out[rows, k] = products
-        return True
-    if out.dtype != np.float32 or element.bits > cpu.matvec.MAX_FLOAT_BITS:
+    if out.dtype.kind in "iu" and scales is zero_points is None and element.bits <= cpu.matvec.MAX_INTEGER_BITS:
+        return _by_integer_kernel(a, b, out)
+    if out.dtype == np.float32 and element.bits <= cpu.matvec.MAX_FLOAT_BITS:
+        return _by_float_kernel(a, b, scales, zero_points, out)
+    return False
+
+
+def _row_blocks(matrix: View, limit: int) -> Iterator[tuple[slice, View]]:
+    rows, columns = matrix.shape
+    for start in range(0, rows, limit):
+        count = min(limit, rows - start)
+        offset = matrix.offset + start * matrix.strides[0]
+        yield slice(start, start + count), matrix.with_layout((count, columns), matrix.strides, offset)
+
+
+def _by_integer_kernel(a: View, b: Array, out: NDArray[Any]) -> bool:
+    low, high = (-128, 127) if elementwise.probe(b).dtype == np.int8 else extremes(b)
+    if low < -(1 << 15) or high >= (1 << 15) - 128:
         return False
-    groups = max((table.shape[1] for table in tables), default=1)
+    for k in range(b.shape[1]):
+        column = _values(_index(b, (..., k)), np.int16)
+        low_bytes = column.astype(np.int8)
+        for rows, part in _row_blocks(a, _TILE):
+            products = cpu.matvec.integer_matvec(part, low_bytes)
+            if low < -128 or high > 127:  # A 16-bit number is 256 times one signed byte, plus another.
+                products += cpu.matvec.integer_matvec(part, (column - low_bytes >> 8).astype(np.int8)) << 8
+            out[rows, k] = products
+    return True
+
+
+def _by_float_kernel(a: View, b: Array, scales: Any, zero_points: Any, out: NDArray[Any]) -> bool:
+    tables = [table for table in (scales, zero_points) if table is not None]
+    groups = max([table.shape[1] for table in tables], default=1)
     if any(table.shape[1] not in (1, groups) for table in tables):
         return False
-    if groups > 1 and not cpu.matvec.takes_groups_of(element.bits, a.shape[1] // groups):
+    if groups > 1 and not cpu.matvec.takes_groups_of(a.element.bits, a.shape[1] // groups):
         return False
-    columns = _values(b, np.float32).T
-    for (rows,) in Grid(a.shape[:1], 4 * _TILE // (groups + 1) if _need_copies(tables, groups) else 4 * _TILE):
-        part = _layout.crop(a, (rows, slice(0, a.shape[1])))
+    for rows, part in _row_blocks(a, max(1, 4 * _TILE // (groups + 1 if _need_copies(tables, groups) else 1))):
         dense = [None if table is None else _dense_table(table, rows, groups) for table in (scales, zero_points)]
-        for k, column in enumerate(columns):
-            out[rows, k] = cpu.matvec.float_matvec(part, column, *dense)
-    # The kernel scales sums of products, not each weight, which can differ once an infinity is involved.
+        for k in range(b.shape[1]):
+            out[rows, k] = cpu.matvec.float_matvec(part, _values(_index(b, (..., k)), np.float32), *dense)
+    # The kernel scales sums of products, and pads with zeros, which can differ once an infinity is involved.
     if tables and not np.isfinite(out).all():
         out[...] = 0
         return False
@@ -143,7 +164,7 @@ def _need_copies(tables: list[Array], groups: int) -> bool:
 
 def _dense_table(table: Array, rows: slice, groups: int) -> NDArray[np.float32]:
     values = _values(blocks.part(table, (rows, slice(0, table.shape[1]))), np.float32)
-    return np.ascontiguousarray(np.broadcast_to(values, (len(values), groups)))
+    return np.ascontiguousarray(values if values.shape[1] == groups else values.repeat(groups, axis=1))
 
 
 def _working_dtype(a: Array, b: Array, depth: int, result: np.dtype[Any], plain: bool) -> np.dtype[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import NDArray
 
-from packedarray_kernels.view import Shape, View
+from packedarray_kernels.view import Element, Shape, View
 
 from .. import _layout
 from .._device import backend, on_host, require_host
@@ -30,6 +31,7 @@ from .folding import (
 )
 
 NOTHING: Any = object()  # The default of ``initial``.
+_WHOLE: dict[np.ufunc, str] = {np.add: "sum", np.minimum: "min", np.maximum: "max"}
 _REORDERABLE = frozenset(
     {
         np.add,
@@ -45,6 +47,16 @@ _REORDERABLE = frozenset(
     }
     | {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.logical_and, np.logical_or, np.logical_xor}
 )
+
+
+@functools.cache
+def _whole_type(ufunc: np.ufunc, element: Element) -> Any:
+    return type(ufunc.reduce(np.zeros(1, numpy_dtype(element))))
+
+
+def _is_one_run(view: View) -> bool:
+    """Whether a kernel can fold the whole view as it stands. That is the commonest call, and gets a short cut."""
+    return view.size > 0 and _layout.is_dense(view)
 
 
 def _compiled(ufunc: np.ufunc, view: View, axes: Shape, dtype: np.dtype[Any], keepdims: bool) -> Any:
@@ -89,6 +101,10 @@ def reduce(
     where: Any = True,
 ) -> Any:
     """``ufunc.reduce``."""
+    plain = dtype is out is None and initial is NOTHING and where is True and not keepdims
+    if plain and axis is None and ufunc in _WHOLE and _is_one_run(view):
+        total = backend(view).fold(_WHOLE[ufunc], view.ndim, view)
+        return _whole_type(ufunc, view.element)(total)
     own, dtype = numpy_dtype(view.element), as_numpy_dtype(dtype)
     mask = elementwise.as_mask(where)
     start = {} if initial is NOTHING or initial is np._NoValue else {"initial": initial}
@@ -157,6 +173,8 @@ def _reduce_in_order(ufunc: np.ufunc, view: View, axes: Shape, dtype: Any, start
 
 
 def count_nonzero(view: View, axis: Any = None, *, keepdims: bool = False) -> Any:
+    if axis is None and not keepdims and _is_one_run(view):
+        return backend(view).fold("count_nonzero", view.ndim, view)[()]
     axes = checked_axes(axis, view.ndim)
     if view.size and suits_kernel(view, axes):
         return deliver(fold("count_nonzero", view, axes, np.intp, keepdims), None)

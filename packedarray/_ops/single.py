@@ -35,14 +35,17 @@ def position_of(view: View, key: Any) -> int | None:
         key = (key,)
     if len(key) != len(shape):
         return None
-    for index, length, stride in zip(key, shape, view.strides):  # noqa: B905
+    axis, strides = 0, view.strides
+    for index in key:  # This is the path of a[i, j], where even making a zip shows.
+        length = shape[axis]
         if type(index) is not int:
             if not isinstance(index, np.integer):
                 return None
             index = int(index)
         if not -length <= index < length:
             return None
-        position += index % length * stride
+        position += index % length * strides[axis]
+        axis += 1  # noqa: SIM113
     return position
 
 

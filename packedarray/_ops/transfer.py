@@ -39,7 +39,7 @@ def _as_view(array: Array) -> View:
 def apart_from(target: Array, source: Array, *, may_be_same: bool = False) -> Any:
     """``source``, or a copy if writing ``target`` could change it."""
     have, want = _as_view(source), _as_view(target)
-    if not source.size or not target.size or not _device.may_overlap(want, have):
+    if not _device.may_overlap(want, have) or not source.size or not target.size:
         return source
     if may_be_same and _device.same_elements(want, have) and not may_repeat(want):
         return source
@@ -50,6 +50,8 @@ def apart_from(target: Array, source: Array, *, may_be_same: bool = False) -> An
 def in_storage_order(target: Array, *others: Array) -> list[Any]:
     """The arrays with their axes flipped and ordered alike, so that the target is written front to back."""
     arrays, strides = [target, *others], target.strides
+    if len(strides) == 1 and strides[0] >= 0:
+        return arrays
     order = _layout.storage_order(strides)
     if min(strides, default=0) >= 0 and order == sorted(order):
         return arrays
@@ -111,7 +113,7 @@ def assign(target: View, values: Any, overflow: Overflow = "raise", *, fresh: bo
         source = apart_from(target, source, may_be_same=True)
     target, source = in_storage_order(target, source)
     direct = isinstance(source, View) and not (on_host(source) and blocks.is_awkward(source))
-    if not (fresh and direct):
+    if not (direct and (fresh or overflow != "raise")):
         check_values(source, target.element, overflow)
     if not direct:
         _assign_blocks(target, source, overflow)

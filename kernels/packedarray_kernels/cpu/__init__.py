@@ -10,7 +10,9 @@ from .maps import (
     convert,
     copy_rows,
     find_nonzero,
-    fits, indices_fit, lookup,
+    fits,
+    indices_fit,
+    lookup,
     prepare,
 )
 

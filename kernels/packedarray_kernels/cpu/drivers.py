@@ -117,7 +117,8 @@ def fold_driver(
     start: Value,
     stop: Value,
     results: Pointer,
-    first_row: Value,
+    piece: Value,
+    piece_bytes: Value,
     result_bytes: Value,
     state: Pointer,
     step: Value,
@@ -131,10 +132,11 @@ def fold_driver(
     second_layout: Pointer,
     second_offset: Value,
 ) -> None:
-    """Fold rows of ``length`` elements, over a range of flat indices. ``results`` starts at ``first_row``.
+    """Fold rows of ``length`` elements, over a range of flat indices.
 
     Calls ``step(results, first, first_pitch, second, second_pitch, rows, count, row, column, state)`` on several
-    short rows, or on a part of a long one. Pitches are in bytes, and what follows a row is arbitrary.
+    short rows, or on a part of a long one. Pitches are in bytes, and what follows a row is arbitrary. Threads
+    that share rows get results of their own: those of each ``piece`` of the indices are ``piece_bytes`` further on.
     """
     sources = _as_table(b, (first, first_layout, first_offset), (second, second_layout, second_offset))
     buffers, streams = b.stack(2 * _BUFFER_BYTES), b.stack(4 * 8)
@@ -163,7 +165,7 @@ def fold_driver(
                         source.read(buffer + r * pitch, index + r * length, count)
                     streams[k * 2] = buffer.address
                     streams[k * 2 + 1] = repeated.select(pitch.like(0), pitch)
-        out = results + (row - first_row) * result_bytes
+        out = results + (start // piece * piece_bytes + row * result_bytes)
         inputs = b.pointer(streams[0]), streams[1], b.pointer(streams[2]), streams[3]
         call_address(b, step, out, *inputs, rows, count, row, column, state)
         position.value = index + rows * count

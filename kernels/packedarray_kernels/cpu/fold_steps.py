@@ -218,13 +218,17 @@ def extreme(r: Rows, element: Element, greatest: bool) -> None:
         row.result[0] = known.maximum(distance + element.min) if greatest else known.minimum(element.max - distance)
 
 
+def has_bit_planes(element: Element) -> bool:
+    return element.bits <= (1 if element.boolean else 2)
+
+
 def histogram(r: Rows, element: Element) -> None:
     bins = element.max - element.min + 1
     with r.each(8 * bins) as row:
         if bins > VECTOR_BINS:
             _increment_counters(r, row, element)
             return
-        counts = (_count_bit_planes if 1 << element.bits == bins <= 4 else _count_matches)(r, row, element)
+        counts = (_count_bit_planes if has_bit_planes(element) else _count_matches)(r, row, element)
         for rank, count in enumerate(counts, 1):
             row.result[rank] += count
         row.result[0] += r.count - sum(counts[1:], counts[0])

@@ -8,39 +8,38 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
-from .. import threads
 from ..access import Access
 from ..backend import Constant
 from ..builder import Value
 from ..formulas import FORMULAS
 from ..view import Element, Placement, Store, View, merge_axes
 from .jit import Kernel, kernel
+from .team import piece_length, shared_kernel
 from .vectors import Pointer, VectorBuilder
 
 # How many indices ahead to prefetch: enough to keep the memory system's queues full.
 _AHEAD = 64
-_LEAST_PER_THREAD = 16384
+_LEAST_PER_THREAD = 8192
 # Two words cannot be swapped at once, so "cas" scatters that may straddle take turns.
 _straddling_cas = threading.Lock()
 
 
 @contextmanager
 def _each_position(
-    b: VectorBuilder,
+    start: Value,
+    stop: Value,
     words: Pointer,
     layout: Pointer,
     indices: Pointer,
-    bounds: Pointer,
+    index_stride: Value,
     index: Element,
     flat: bool,
 ) -> Iterator[tuple[Value, Value]]:
     """Loop over ``k`` and the bit position of ``indices[k]``, which is -1 if that is out of range.
 
-    ``layout`` has the offset, size and number of axes, then lengths and strides, innermost first. ``bounds``
-    has the first and last ``k`` and the indices' stride.
+    ``layout`` has the offset, size and number of axes, then lengths and strides, innermost first.
     """
-    offset, size, stride = layout[0], layout[1], layout[4]
-    start, stop, index_stride = bounds[0], bounds[1], bounds[2]
+    b, offset, size, stride = words.builder, layout[0], layout[1], layout[4]
     ring = b.stack(8 * _AHEAD)
     with b.loop(start, stop + _AHEAD) as ahead:
         slot = ahead & _AHEAD - 1
@@ -63,18 +62,20 @@ def _each_position(
 
 def _gather(
     b: VectorBuilder,
+    start: Value,
+    stop: Value,
     words: Pointer,
     layout: Pointer,
     indices: Pointer,
+    index_stride: Value,
     values: Pointer,
-    bounds: Pointer,
+    value_stride: Value,
     access: Access,
     index: Element,
     flat: bool,
     value: Element,
 ) -> None:
-    value_stride = bounds[3]
-    with _each_position(b, words, layout, indices, bounds, index, flat) as (k, position):
+    with _each_position(start, stop, words, layout, indices, index_stride, index, flat) as (k, position):
         loaded = b.variable(0)
         with b.when(position >= 0):
             loaded.value = access.load(words.words(), position)
@@ -84,11 +85,14 @@ def _gather(
 
 def _scatter(
     b: VectorBuilder,
+    start: Value,
+    stop: Value,
     words: Pointer,
     layout: Pointer,
     indices: Pointer,
+    index_stride: Value,
     values: Pointer,
-    bounds: Pointer,
+    value_stride: Value,
     access: Access,
     index: Element,
     flat: bool,
@@ -96,9 +100,8 @@ def _scatter(
     how: Store,
     formula: str | None,
 ) -> None:
-    value_stride = bounds[3]
     with (
-        _each_position(b, words, layout, indices, bounds, index, flat) as (k, position),
+        _each_position(start, stop, words, layout, indices, index_stride, index, flat) as (k, position),
         b.when(position >= 0),
     ):
         raw = (values + k * value_stride).load(value.bits)
@@ -118,18 +121,13 @@ def _run(
 ) -> None:
     if isinstance(values, Constant):
         values = View(np.array([values.value], np.int64), Element("i", 64), indices.shape, (0,))
-    data, steps = values.data, (indices.strides[0] // 8, values.strides[0] // 8)
     lengths, strides = merge_axes(packed.shape, packed.strides)
     axes = list(zip(lengths, strides, strict=True))[::-1] or [(1, 0)]
     layout = np.array([packed.offset, packed.size, len(axes), *(number for axis in axes for number in axis)])
     access = Access(packed.element, packed.placement)
-    compiled = kernel(emit, access, indices.element, len(axes) == 1, values.element, *how)
-
-    def run(bounds: tuple[int, int]) -> None:
-        loop = np.array([*bounds, *steps])
-        compiled((packed.data, layout, indices.data, data, loop))
-
-    threads.parallel_map(run, threads.split(indices.size, least, 64))
+    compiled = shared_kernel(emit, access, indices.element, len(axes) == 1, values.element, *how)
+    arguments = packed.data, layout, indices.data, indices.strides[0] // 8, values.data, values.strides[0] // 8
+    compiled(indices.size, piece_length(indices.size, least, 64), arguments)
 
 
 def gather(values: View, source: View, indices: View) -> None:
@@ -165,7 +163,5 @@ def _atomic(
 
 def atomic_kernel(element: Element, placement: Placement, name: str) -> Kernel:
     """A function of ``(words, bit position, operand, second operand)`` that gives the old value."""
-    access = Access(element, placement)
-    if reason := access.refusal(name):
-        raise TypeError(reason) if placement != "straddling" else ValueError(reason)
+    access = Access(element, placement).require_atomic(name)
     return kernel(_atomic, access, name)

@@ -47,7 +47,7 @@ def _unbox_address(numba_type: Any, array: Any, c: Any) -> Any:
     return NativeValue(c.builder.load(c.builder.bitcast(field, BYTE_POINTER.as_pointer())))
 
 
-def _run_time_pointers(emit: Emitter) -> list[bool]:
+def run_time_pointers(emit: Emitter) -> list[bool]:
     """For each run-time argument of an emitter, whether it is a pointer."""
     kinds = [kind for name, kind in emit.__annotations__.items() if name != "return"]
     return [kind == "Pointer" for kind in kinds if kind in ("Pointer", "Value")]
@@ -70,8 +70,11 @@ def _body(typing_context: Any, name: Any, arguments: Any) -> Any:
 
 
 @functools.cache
-def kernel(emit: Emitter, *specialisation: Hashable) -> Kernel:
-    """A compiled function of one tuple of arrays and integers. It runs without the GIL."""
+def kernel(emit: Emitter, *specialisation: Hashable, more_pointers: tuple[bool, ...] = ()) -> Kernel:
+    """A compiled function of one tuple of arrays and integers. It runs without the GIL.
+
+    ``more_pointers`` describes run-time arguments after those that the emitter annotates.
+    """
     described = [f"{s.__module__}.{s.__name__}" if isinstance(s, FunctionType) else s for s in (emit, *specialisation)]
     name = f"{emit.__name__}_{hashlib.sha256(repr((FINGERPRINT, described)).encode()).hexdigest()[:16]}"
     _pending[name] = emit, specialisation
@@ -84,18 +87,21 @@ def kernel(emit: Emitter, *specialisation: Hashable) -> Kernel:
     dispatcher = CPUDispatcher(entry, targetoptions={"nopython": True, "nogil": True, "no_cfunc_wrapper": True})
     with contextlib.suppress(RuntimeError):  # No cache folder is writable.
         dispatcher.enable_caching()
-    signature = (types.Tuple([_ArrayAddress() if p else types.int64 for p in _run_time_pointers(emit)]),)
+    pointers = [*run_time_pointers(emit), *more_pointers]
+    signature = (types.Tuple([_ArrayAddress() if pointer else types.int64 for pointer in pointers]),)
     with contextlib.suppress(OSError):  # The kernel compiled, but the disk had no room to cache it.
         dispatcher.compile(signature)
     compiled: Kernel = dispatcher.overloads[signature].entry_point
     return compiled
 
 
-def _define_function(builder: VectorBuilder, emit: Emitter, *specialisation: Hashable) -> Value:
+def define_function(builder: VectorBuilder, emit: Emitter, *specialisation: Hashable) -> Value:
+    """Emit a function with no result beside the current one. Gives its address."""
     module = builder.ir.module
-    parameters = [BYTE_POINTER if pointer else _INT64 for pointer in _run_time_pointers(emit)]
+    parameters = [BYTE_POINTER if pointer else _INT64 for pointer in run_time_pointers(emit)]
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), emit.__name__)
     function.linkage = "internal"
+    function.attributes.add("noinline")
     inner = VectorBuilder(ir.IRBuilder(function.append_basic_block()), builder.features)
     emit(inner, *_wrap(inner, function.args), *specialisation)
     inner.ir.ret_void()
@@ -105,7 +111,7 @@ def _define_function(builder: VectorBuilder, emit: Emitter, *specialisation: Has
 @functools.cache
 def function_address(emit: Emitter, *specialisation: Hashable) -> int:
     """The address of a compiled function with no result, for a kernel to pass to `call_address`."""
-    return kernel(_define_function, emit, *specialisation)(())
+    return kernel(define_function, emit, *specialisation)(())
 
 
 def call_address(builder: VectorBuilder, address: Value, *arguments: Pointer | Value) -> None:

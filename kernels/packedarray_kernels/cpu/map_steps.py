@@ -5,7 +5,6 @@ A source that is a constant has no stream. Its value is in ``state``, at the sou
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -13,6 +12,7 @@ from .. import formulas, lanewise
 from ..builder import Value
 from ..view import Element
 from . import codec
+from .drivers import CHUNK_BYTES
 from .vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder
 
 # For each source, its element and whether it is a constant.
@@ -72,31 +72,45 @@ class _Streams:
             return lambda index: codec.decode(at(index), element, group, big=big).ne(0).resize(8)
         return lambda index: codec.decode(at(index), element, group, big=big)
 
+    def fail_if(self, condition: Value) -> None:
+        with self.b.when(condition):
+            self.state[VERDICT] = self.b.constant(1, 64)
+
     def groups(self, group: int) -> Value:
         return (self.count + (group - 1)) // group
 
     def fill(self, groups: Value, size: int, whole: bool, emit: Callable[[Value, Pointer, bool], None]) -> None:
         """Call ``emit(index, address, streaming)`` for each group of ``size`` bytes in the target.
 
-        Unless it stores ``whole`` vectors it cannot stream, so it fills a few lines that are streamed after it.
+        It can stream only if it stores ``whole`` vectors.
         """
         b = self.b
-        batch = CACHE_LINE // math.gcd(size, CACHE_LINE)
         with b.either(self.streaming.ne(0)) as (streamed, cached):
-            with streamed, b.loop(0, groups, 1 if whole else batch) as index:
-                at = self.target + index * size
+            with streamed:
                 if whole:
-                    emit(index, at, True)
+                    with b.loop(0, groups) as index:
+                        emit(index, self.target + index * size, True)
                 else:
-                    lines = b.stack(batch * size)
-                    with b.loop(0, index.like(batch)) as k:
-                        emit(index + k, lines + k * size, False)
-                    for line in range(0, batch * size, CACHE_LINE):
-                        (at + line).store((lines + line).load(8, CACHE_LINE), streaming=True)
+                    self._stream_through_stack(groups, size, emit)
             with cached, b.loop(0, groups) as index:
                 at = self.target + index * size
                 (at + PREFETCH_BYTES).prefetch(size, write=True)
                 emit(index, at, False)
+
+    def _stream_through_stack(self, groups: Value, size: int, emit: Callable[[Value, Pointer, bool], None]) -> None:
+        """Each line is copied out well after it was written: a load of stores still in flight would stall."""
+        b, lines = self.b, self.b.stack(CHUNK_BYTES)
+        copied = b.variable(0)
+
+        def copy_up_to(end: Value) -> None:
+            with b.repeat_while(lambda: copied.value < end):
+                (self.target + copied.value).store((lines + copied.value).load(8, CACHE_LINE), streaming=True)
+                copied.value += CACHE_LINE
+
+        with b.loop(0, groups) as index:
+            emit(index, lines + index * size, False)
+            copy_up_to(index * size - 8 * CACHE_LINE)
+        copy_up_to(groups * size)
 
     def fill_with_values(self, element: Element, group: int, values: Reader, *, big: bool = False) -> None:
         def emit(index: Value, at: Pointer, streaming: bool) -> None:
@@ -125,9 +139,9 @@ def _as_element(b: VectorBuilder, values: Value, source: Element, target: Elemen
     return values.resize(target.unpacked.bits, signed=source.signed)
 
 
-def convert(s: _Streams, source: Element, constant: bool, target: Element, overflow: str) -> None:
+def convert(s: _Streams, source: Element, target: Element, overflow: str) -> None:
     group = codec.group_size(source, target)
-    read = s.reader(0, source, constant, group)
+    read = s.reader(0, source, False, group)
     excess = s.b.variable(s.b.constant(0, source.unpacked.bits, group))
 
     def converted(index: Value) -> Value:
@@ -140,7 +154,7 @@ def convert(s: _Streams, source: Element, constant: bool, target: Element, overf
 
     s.fill_with_values(target, group, converted)
     if overflow == "raise":
-        s.state[VERDICT] |= s.b.reduce("or", excess.value).resize(64)
+        s.fail_if(s.b.reduce("or", excess.value).ne(0))
 
 
 def check_range(s: _Streams, source: Element, target: Element) -> None:
@@ -149,7 +163,7 @@ def check_range(s: _Streams, source: Element, target: Element) -> None:
     excess = s.b.variable(s.b.constant(0, source.unpacked.bits, group))
     with s.b.loop(0, s.groups(group)) as index:
         excess.value |= formulas.excess(read(index), source, target)
-    s.state[VERDICT] |= s.b.reduce("or", excess.value).resize(64)
+    s.fail_if(s.b.reduce("or", excess.value).ne(0))
 
 
 def check_indices(s: _Streams, index: Element) -> None:
@@ -161,7 +175,7 @@ def check_indices(s: _Streams, index: Element) -> None:
             at = part.resize(64, signed=index.signed)
             # For an index in range, neither distance from the ends is negative.
             signs.value |= (length - 1 - at) | (at + length if index.signed else at)
-    s.state[VERDICT] |= s.b.reduce("or", signs.value) >> 63
+    s.fail_if(s.b.reduce("or", signs.value) < 0)
 
 
 def formula(s: _Streams, name: str, sources: Sources, target: Element) -> None:

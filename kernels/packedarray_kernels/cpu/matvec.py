@@ -19,7 +19,7 @@ from ..view import WORD_BITS, Element, View
 from . import codec
 from .drivers import GROUP, chunk_length
 from .fold_steps import Rows, fetch
-from .folds import fold_rows
+from .folds import Fold, fold_rows, fold_step
 
 MAX_INTEGER_BITS = 8
 MAX_FLOAT_BITS = 16
@@ -62,7 +62,7 @@ def integer_matvec(matrix: View, x: NDArray[np.int8]) -> NDArray[np.int64]:
     element = matrix.element
     state = _in_plane_order(x, 64, 8 // element.bits if 8 % element.bits == 0 else 1)
     products = np.zeros((matrix.shape[0], 1), np.int64)
-    fold_rows((_integer_step, element), products, [matrix], 1, chunk=chunk_length(element.bits), state=state)
+    fold_rows(Fold(fold_step(_integer_step, element), chunk_length(element.bits)), products, [matrix], 1, state)
     return products[:, 0] + element.min * int(x.sum())
 
 
@@ -154,6 +154,6 @@ def float_matvec(
     ordered = _in_plane_order(x, 8, _per_lane(element.bits))
     state = np.array([*(0 if a is None else a.ctypes.data for a in (ordered, scales, zero_points)), groups])
     results = np.zeros((rows, 1), np.float32)
-    step = _float_step, element, span, scales is not None, zero_points is not None
-    fold_rows(step, results, [matrix], 1, chunk=chunk_length(element.bits), state=state, effort=2)
+    step = fold_step(_float_step, element, span, scales is not None, zero_points is not None)
+    fold_rows(Fold(step, chunk_length(element.bits), effort=3), results, [matrix], 1, state)
     return results[:, 0]

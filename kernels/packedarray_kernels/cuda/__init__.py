@@ -7,7 +7,7 @@ from .elementwise import apply, convert, lookup
 from .folds import fits, fold
 from .indexing import gather, scatter
 from .masks import find_true
-from .memory import address, download, empty, export_words, upload, view_of, zeros
+from .memory import address, download, empty, upload, view_of, zeros
 from .runtime import accept_argument, require
 from .single import atomic_kernel
 from .thread import DeviceMemory, StoreMemory
@@ -22,7 +22,6 @@ __all__ = [
     "convert",
     "download",
     "empty",
-    "export_words",
     "find_true",
     "fits",
     "fold",

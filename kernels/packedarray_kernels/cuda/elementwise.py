@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .. import formulas, lanewise
 from ..backend import Constant
 from ..builder import Value
-from ..view import WORD_BITS, Element, Overflow, View
+from ..view import WORD_BITS, Element, Overflow, View, always_fits
 from . import fields
 from .launch import Launch, remembered, threads_sharing
 from .layout import VECTOR_BITS, Axis, Layout, Walk, describe, period, phase_factor, round_up_to_power_of_two
@@ -55,10 +55,6 @@ def apply(name: str, target: View, *sources: View | Constant) -> None:
 
 def lookup(target: View, table: NDArray[Any], source: View) -> None:
     _run(Lookup, "lookup", target, replace(source, element=Element("u", source.element.bits)), extra=upload(table))
-
-
-def always_fits(source: Element, target: Element) -> bool:
-    return target.kind in "bf" or (source.kind != "f" and target.min <= source.min and source.max <= target.max)
 
 
 def _run(step: type[Step], name: str, target: View, *sources: View | Constant, extra: Any = None) -> None:

@@ -17,9 +17,8 @@ from numpy.typing import NDArray
 
 from .. import formulas, lanewise
 from ..builder import Value
-from ..view import WORD_BITS, Element, Shape, View
+from ..view import WORD_BITS, Element, Shape, View, always_fits
 from . import fields, floats
-from .elementwise import always_fits
 from .launch import Launch, remembered, threads_sharing
 from .layout import VECTOR_BITS, Layout, Walk, describe, period, round_up_to_power_of_two
 from .memory import address, empty, to_host, zeros

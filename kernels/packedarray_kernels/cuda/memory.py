@@ -113,10 +113,5 @@ def _check_device(pointer: int) -> None:
         )
 
 
-def export_words(view: View) -> Any:
-    """The storage of a packed array."""
-    return view.data
-
-
 def _dense_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

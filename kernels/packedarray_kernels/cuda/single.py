@@ -17,9 +17,7 @@ from .thread import DeviceMemory, Thread
 
 def atomic_kernel(element: Element, placement: Placement, name: str) -> Callable[[tuple[Any, int, int, int]], int]:
     """A function of ``(words, bit position, operand, second operand)`` that gives the old value."""
-    access = Access(element, placement)
-    if reason := access.refusal(name):
-        raise ValueError(reason) if placement == "straddling" else TypeError(reason)
+    access = Access(element, placement).require_atomic(name)
 
     def run(arguments: tuple[Any, int, int, int]) -> int:
         words, position, *operands = arguments

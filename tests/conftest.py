@@ -15,7 +15,7 @@ def rng():
 def small_blocks(monkeypatch):
     """Lower the thresholds for blocks, threads and streaming stores, so that small arrays cross them."""
     for name, value in {
-        "packedarray._ops.blocks.BLOCK_BYTES": 3000,
+        "packedarray._ops.blocks.BLOCK_BYTES": 9000,
         "packedarray._ops.blocks.AWKWARD_SIZE": 8,
         "packedarray._ops.buffers._BLOCK_BITS": 200,
         "packedarray._ops.folding.RESULT_BLOCK": 7,

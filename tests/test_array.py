@@ -22,7 +22,12 @@ def test_a_new_array():
 
 def test_creation_functions():
     like = pk.zeros((2, 3), "uint3")
-    for made, value in [(pk.ones_like(like), 1), (pk.full_like(like, 7), 7), (pk.zeros_like(like), 0), (pk.ones([2, 3], pk.uint3), 1)]:
+    for made, value in [
+        (pk.ones_like(like), 1),
+        (pk.full_like(like, 7), 7),
+        (pk.zeros_like(like), 0),
+        (pk.ones([2, 3], pk.uint3), 1),
+    ]:
         assert_packed(made, np.full((2, 3), value), pk.uint3)
     assert pk.empty_like(np.zeros(2, np.int8), shape=np.int64(5)).shape == (5,)
     assert pk.full((2, 2), [1, 2]).tolist() == [[1, 2], [1, 2]]
@@ -32,7 +37,16 @@ def test_creation_functions():
 
 @pytest.mark.parametrize(
     ("shape", "error"),
-    [(-1, ValueError), ((2**40, 2**40), ValueError), ((0, 2**70), ValueError), ((1,) * 65, ValueError), (2.0, TypeError), ("3", TypeError), (None, TypeError), (2**58, MemoryError)],
+    [
+        (-1, ValueError),
+        ((2**40, 2**40), ValueError),
+        ((0, 2**70), ValueError),
+        ((1,) * 65, ValueError),
+        (2.0, TypeError),
+        ("3", TypeError),
+        (None, TypeError),
+        (2**58, MemoryError),
+    ],
 )
 def test_bad_shapes(shape, error):
     with pytest.raises(error):
@@ -123,7 +137,13 @@ def test_iteration_and_scalars():
     assert (a.item(1), a.item(1, 0), a.item((1, 1)), a[:1, :1].item()) == (-2, 3, 4, 1)
     one = a[1, 0, ...]
     assert (int(one), float(one), bool(one), "abcd"[one], f"{one:02}") == (3, 3.0, True, "d", "03")
-    for action, error in [(lambda: bool(a), ValueError), (lambda: int(a), TypeError), (lambda: len(one), TypeError), (lambda: iter(one), TypeError), (lambda: hash(a), TypeError)]:
+    for action, error in [
+        (lambda: bool(a), ValueError),
+        (lambda: int(a), TypeError),
+        (lambda: len(one), TypeError),
+        (lambda: iter(one), TypeError),
+        (lambda: hash(a), TypeError),
+    ]:
         with pytest.raises(error):
             action()
 
@@ -139,4 +159,14 @@ def test_printing():
 
 def test_repr_reads_only_what_it_shows():
     endless = np.broadcast_to(pk.ones(1, pk.uint3), (2**50,))
-    assert repr(endless).split() == "PackedArray([1, 1, 1, ..., 1, 1, 1], shape=(1125899906842624,), dtype=uint3)".split()
+    assert repr(endless).split() == [
+        "PackedArray([1,",
+        "1,",
+        "1,",
+        "...,",
+        "1,",
+        "1,",
+        "1],",
+        "shape=(1125899906842624,),",
+        "dtype=uint3)",
+    ]

@@ -29,7 +29,12 @@ def test_big_bit_order_at_every_width(dtype, rng):
 
 
 @strategies.seeded
-@given(strategies.embedded(), st.sampled_from([None, 1, 4, 7, 8, 32, 100]), st.sampled_from(["little", "big"]), st.integers(0, 5))
+@given(
+    strategies.embedded(),
+    st.sampled_from([None, 1, 4, 7, 8, 32, 100]),
+    st.sampled_from(["little", "big"]),
+    st.integers(0, 5),
+)
 def test_bytes_round_trip(any_blocks, held, row_align, bitorder, offset):
     data = _stream(held.values, held.dtype.bits, row_align, bitorder)
     assert held.array.tobytes(row_align=row_align, bitorder=bitorder) == data

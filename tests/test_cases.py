@@ -115,7 +115,9 @@ def test_a_sum_does_not_wrap():
     assert pk.asarray([7, 7, 7], pk.int4).sum() == 21
 
 
-@pytest.mark.parametrize(("size", "dtype", "value"), [(2**33 + 5, pk.bool_, 1), (2**30 + 1, pk.int4, -3), (2**32 + 9, pk.uint3, 5)])
+@pytest.mark.parametrize(
+    ("size", "dtype", "value"), [(2**33 + 5, pk.bool_, 1), (2**30 + 1, pk.int4, -3), (2**32 + 9, pk.uint3, 5)]
+)
 def test_bit_addresses_past_32_bits(size, dtype, value):
     @numba.njit
     def copy_back(a, distance):

@@ -58,7 +58,11 @@ def test_hamming_and_array_equal(any_blocks, first, data):
 
 
 @strategies.seeded
-@given(strategies.embedded(countable), st.sampled_from(["u1", "f2", "f4", ">f8", "c16", "U3", "O"]), st.sampled_from([(), (3,)]))
+@given(
+    strategies.embedded(countable),
+    st.sampled_from(["u1", "f2", "f4", ">f8", "c16", "U3", "O"]),
+    st.sampled_from([(), (3,)]),
+)
 def test_lookup(held, dtype, entry):
     table = np.arange((held.dtype.max + 1) * int(np.prod(entry))).reshape(-1, *entry).astype(dtype)
     expected = np.asarray(table[held.values.astype(np.intp), ...])

@@ -68,7 +68,12 @@ def test_min_dtype_is_the_narrowest_that_holds_the_values():
     assert pk.min_dtype([]) is pk.uint1
     assert pk.min_dtype(np.array([-1.5, 3.9])) is pk.int3
     assert pk.min_dtype(pk.asarray([0, 3], pk.int12)) is pk.uint2
-    for values, error in [([2**32], OverflowError), ([-1, 2**31], OverflowError), ([np.inf], OverflowError), ([np.nan], ValueError)]:
+    for values, error in [
+        ([2**32], OverflowError),
+        ([-1, 2**31], OverflowError),
+        ([np.inf], OverflowError),
+        ([np.nan], ValueError),
+    ]:
         with pytest.raises(error):
             pk.min_dtype(values)
 

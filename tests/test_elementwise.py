@@ -18,7 +18,18 @@ UFUNCS = sorted(
     key=lambda u: u.__name__,
 )
 BINARY = [u for u in UFUNCS if u.nin == 2]
-COMPILED = [np.add, np.subtract, np.multiply, np.minimum, np.maximum, np.bitwise_xor, np.left_shift, np.right_shift, np.less, np.equal]
+COMPILED = [
+    np.add,
+    np.subtract,
+    np.multiply,
+    np.minimum,
+    np.maximum,
+    np.bitwise_xor,
+    np.left_shift,
+    np.right_shift,
+    np.less,
+    np.equal,
+]
 
 
 def check_ufunc(ufunc, packed, plain):
@@ -94,7 +105,9 @@ def test_any_widths_layouts_and_broadcasts(ufunc, shape, data):
 def test_out_and_where_at_every_layout(ufunc, dtype, rng, any_blocks):
     for shape in [(20_003,), (70, 131)]:
         for layout in LAYOUTS:
-            a, b, out = (Embedded(random_values(rng, dtype, shape), dtype, k, rng) for k in (*rng.choice(LAYOUTS, 2), layout))
+            a, b, out = (
+                Embedded(random_values(rng, dtype, shape), dtype, k, rng) for k in (*rng.choice(LAYOUTS, 2), layout)
+            )
             mask, expected = rng.random(shape) < 0.5, wrapped(ufunc(a.values, b.values), dtype)
             ufunc(a.array, b.array, out=out.array, where=pk.asarray(mask) if layout < "p" else mask)
             out.check(np.where(mask, expected, out.values))
@@ -104,7 +117,9 @@ def test_out_and_where_at_every_layout(ufunc, dtype, rng, any_blocks):
             out.check(wrapped(ufunc(expected, 3), dtype))
 
 
-@pytest.mark.parametrize("name", ["add", "sub", "mul", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"])
+@pytest.mark.parametrize(
+    "name", ["add", "sub", "mul", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"]
+)
 def test_operators_in_all_three_forms(name, rng):
     x = random_values(rng, pk.uint4, 100)
     a, plain, in_place = pk.asarray(x, pk.uint4), getattr(operator, f"__{name}__"), getattr(operator, f"__i{name}__")

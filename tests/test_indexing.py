@@ -15,7 +15,10 @@ def mixed_keys(draw, shape):
     rng, items, axis = draw(strategies.generators), [], 0
     picked = draw(st.sampled_from([(3,), (2, 3), (1,), (0,), (), (11,)]))
     while axis < len(shape) and draw(st.integers(0, 7)):
-        kind, length = draw(st.sampled_from(["int", "slice", "array", "array", "mask", "new", "bool", "..."])), shape[axis]
+        kind, length = (
+            draw(st.sampled_from(["int", "slice", "array", "array", "mask", "new", "bool", "..."])),
+            shape[axis],
+        )
         if kind == "..." and not any(item is ... for item in items):
             items.append(...)
             rest = shape[draw(st.integers(axis, len(shape))) :]

@@ -51,7 +51,9 @@ def test_extreme_values_do_not_overflow_an_accumulator(dtype):
                 assert product.tolist() == [depth * weight * factor] * 2
 
 
-@pytest.mark.parametrize(("columns", "groups"), [(256, 8), (96, 3), (48, 3), (384, 3), (40, 8), (100, 1), (20_480, 160)])
+@pytest.mark.parametrize(
+    ("columns", "groups"), [(256, 8), (96, 3), (48, 3), (384, 3), (40, 8), (100, 1), (20_480, 160)]
+)
 @pytest.mark.parametrize("dtype", [pk.int4, pk.uint2, pk.uint3], ids=str)
 def test_group_scales_and_zero_points(dtype, columns, groups, rng):
     values = random_values(rng, dtype, (130, columns))

@@ -115,7 +115,15 @@ def test_put_and_copyto():
 def test_other_functions_unpack():
     values = np.array([[3, -8], [7, 0]], np.int8)
     a = pk.asarray(values, pk.int4)
-    for function in (np.median, np.argsort, np.diff, np.linalg.norm, np.tril, lambda x: np.block([[x, x]]), lambda x: np.kron(x, x)):
+    for function in (
+        np.median,
+        np.argsort,
+        np.diff,
+        np.linalg.norm,
+        np.tril,
+        lambda x: np.block([[x, x]]),
+        lambda x: np.kron(x, x),
+    ):
         assert_same(function(a), function(values))
     assert (np.shape(a), np.ndim(a), np.size(a, 1), np.result_type(a)) == ((2, 2), 2, 2, np.int8)
 
@@ -129,7 +137,16 @@ def _guesses(function):
     with contextlib.suppress(ValueError):
         if "out" not in inspect.signature(function).parameters:
             return
-    for args in [(other,), (other, other), (other, 1), (other, 0, 1), (np.stack([other] * 2), 0), ([other[0], other[1]],), ("ij->ji", other), (other // 2, [other, other])]:
+    for args in [
+        (other,),
+        (other, other),
+        (other, 1),
+        (other, 0, 1),
+        (np.stack([other] * 2), 0),
+        ([other[0], other[1]],),
+        ("ij->ji", other),
+        (other // 2, [other, other]),
+    ]:
         yield lambda target, args=args: function(*args, out=target)
         yield lambda target, args=args: function(*args, target)
 

@@ -43,7 +43,9 @@ def test_where_initial_and_dtype(any_blocks, held, data):
     name = data.draw(st.sampled_from(["sum", "prod", "min", "max", "any", "all", "mean", "var"]))
     options = {"axis": data.draw(axes(held.values.ndim))}
     if data.draw(st.booleans()):
-        options["where"] = data.draw(strategies.generators).random(held.values.shape[data.draw(st.integers(0, 1)) :]) < 0.7
+        options["where"] = (
+            data.draw(strategies.generators).random(held.values.shape[data.draw(st.integers(0, 1)) :]) < 0.7
+        )
     if name in ("sum", "prod", "min", "max") and data.draw(st.booleans()):
         options["initial"] = data.draw(st.integers(0, 3))
     if name == "sum":
@@ -54,12 +56,16 @@ def test_where_initial_and_dtype(any_blocks, held, data):
 @strategies.seeded
 @given(strategies.embedded(st.sampled_from(SOME_DTYPES[:6])), st.data())
 def test_ufunc_methods(any_blocks, held, data):
-    ufunc = data.draw(st.sampled_from([np.add, np.subtract, np.bitwise_xor, np.logical_xor, np.bitwise_and, np.gcd, np.maximum]))
+    ufunc = data.draw(
+        st.sampled_from([np.add, np.subtract, np.bitwise_xor, np.logical_xor, np.bitwise_and, np.gcd, np.maximum])
+    )
     compare(ufunc.reduce, held, axis=data.draw(axes(held.values.ndim)))
     compare(ufunc.accumulate, held, axis=data.draw(st.integers(-1, 2)))
 
 
-@pytest.mark.parametrize("dtype", [pytest.param(d, marks=[] if d in SOME_DTYPES else pytest.mark.slow) for d in ALL_DTYPES], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(d, marks=[] if d in SOME_DTYPES else pytest.mark.slow) for d in ALL_DTYPES], ids=str
+)
 def test_long_rows_of_extreme_values(dtype):
     size = 1 << 22
     for value in (dtype.min, dtype.max):
@@ -70,6 +76,7 @@ def test_long_rows_of_extreme_values(dtype):
             assert pk.bincount(a)[value - dtype.min] == size
         a[-1] = dtype.min + dtype.max - value
         assert (a.min(), a.max()) == (dtype.min, dtype.max)
+        assert (a.argmin(), a.argmax()) == ((0, size - 1) if value == dtype.min else (size - 1, 0))
 
 
 def test_sums_past_32_bits():
@@ -84,7 +91,7 @@ def test_rows_of_many_lengths(dtype, layout, rng, any_blocks):
     for shape in [(3, 70_001), (300, 384), (700, 13)]:
         held = Embedded(random_values(rng, dtype, shape), dtype, layout, rng)
         for axis in (None, 0, 1):
-            for function in (np.sum, np.max, np.count_nonzero):
+            for function in (np.sum, np.max, np.argmin, np.count_nonzero):
                 compare(function, held, axis=axis)
 
 

@@ -118,11 +118,17 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize(("dtype", "compiled"), [(pk.int4, True), (pk.uint2, False), (pk.bool_, False), (pk.bool8, True), (pk.int32, False)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "compiled"),
+    [(pk.int4, True), (pk.uint2, False), (pk.bool_, False), (pk.bool8, True), (pk.int32, False)],
+    ids=str,
+)
 def test_atomics(name, dtype, compiled, rng):
     step = getattr(pk.atomic, name)
     if compiled:
-        step = numba.njit((lambda f: (lambda a, i, x, y: f(a, i, x, y)) if name == "cas" else lambda a, i, x: f(a, i, x))(step))
+        step = numba.njit(
+            (lambda f: (lambda a, i, x, y: f(a, i, x, y)) if name == "cas" else lambda a, i, x: f(a, i, x))(step)
+        )
     held = Embedded(random_values(rng, dtype, (3, 11)), dtype, "reversed", rng)
     if dtype.kind == "b" and name == "sub":
         with pytest.raises((TypeError, TypingError), match="not defined for bools"):

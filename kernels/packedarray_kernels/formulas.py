@@ -26,6 +26,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "positive": lambda signed, a: a,
     "negative": lambda signed, a: 0 - a,
     "absolute": lambda signed, a: a.maximum(0 - a) if signed else a,
+    "sign": lambda signed, a: a.minimum(1, signed=signed).maximum(-1 if signed else 0, signed=signed),
     "invert": lambda signed, a: ~a,
     "square": lambda signed, a: a * a,
     "add": lambda signed, a, b: a + b,

@@ -6,11 +6,11 @@ Numba's own pool is not used, because it aborts the process under concurrent cal
 from __future__ import annotations
 
 import contextvars
+import functools
 import operator
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -22,15 +22,15 @@ _count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 _inside = threading.local()
 
 
-def _new_pool() -> None:
-    global _pool
-    _pool = ThreadPoolExecutor(MAX_THREADS, "packedarray")
+@functools.cache
+def _pool() -> Any:
+    from concurrent.futures import ThreadPoolExecutor  # A fifth of packedarray's import time.
+
+    return ThreadPoolExecutor(MAX_THREADS, "packedarray")
 
 
-_pool: ThreadPoolExecutor
-_new_pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_pool)
+    os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 def get_num_threads() -> int:
@@ -88,7 +88,7 @@ def parallel_map(work: Callable[[Item], Result], items: Sequence[Item], most: in
     try:
         for _ in range(helpers):
             # The context carries np.errstate.
-            futures.append(_pool.submit(contextvars.copy_context().run, take_turns))
+            futures.append(_pool().submit(contextvars.copy_context().run, take_turns))
     except RuntimeError:  # The interpreter is exiting, and starts no more threads.
         pass
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +16,6 @@ from .. import _device
 from .._array import PackedArray
 from .._creation import asarray, zeros
 from .._dtypes import DType
-from .._extras import require
 from .._functions import bincount, copyto, gather, scatter
 from .._named_dtypes import bool_
 
@@ -33,14 +33,19 @@ def random_values(dtype: DType, size: int, seed: int = 0) -> NDArray[Any]:
 class Workload:
     """Flat values as ``x`` (native) and ``a`` (packed), and the same in another order as ``y`` and ``b``.
 
-    On CUDA the native side is CuPy's.
+    On CUDA the native side is CuPy's if that is installed, and otherwise NumPy's, on the CPU.
     """
 
     def __init__(self, values: NDArray[Any], dtype: DType, device: str = "cpu") -> None:
         self.dtype, self.device, self.size = dtype, device, values.size
         self.a = asarray(values.reshape(-1), dtype, device=device)
-        self.xp: Any = np if device == "cpu" else _cupy()
-        self.x = self.xp.asarray(self.a.unpack())
+        self.library = "cupy" if device != "cpu" and importlib.util.find_spec("cupy") else "numpy"
+        self.xp: Any = importlib.import_module(self.library)
+        self.x = self.xp.asarray(_on_host(self.a))
+
+    def beside(self, native: Any) -> Any:
+        """A native array, where the packed side can use it."""
+        return native if self.device == "cpu" or self.library == "cupy" else _device.cuda().upload(native)
 
     @functools.cached_property
     def y(self) -> Any:
@@ -48,7 +53,7 @@ class Workload:
 
     @functools.cached_property
     def b(self) -> PackedArray:
-        return asarray(self.y, self.dtype)
+        return asarray(self.y, self.dtype, device=self.device)
 
     @functools.cached_property
     def indices(self) -> Any:
@@ -67,23 +72,24 @@ class Workload:
     def finish(self) -> None:
         """Wait for the device."""
         if self.device != "cpu":
-            self.xp.cuda.Device().synchronize()
+            _device.cuda().synchronize()
 
 
-def _cupy() -> Any:
-    _device.cuda()
-    try:
-        return require("cupy", extra="cuda")
-    except ImportError:
-        raise ImportError("the native side of a CUDA benchmark is CuPy, which is not installed") from None
+def _on_host(result: Any) -> Any:
+    if isinstance(result, PackedArray):
+        return result.to_device("cpu").unpack()
+    if _device.is_device_array(result):
+        return result.get() if hasattr(result, "get") else result.copy_to_host()
+    return np.asarray(result)
 
 
 def same_values(ours: Any, theirs: Any) -> bool:
     """Equality, with the native result wrapped to a packed result's width by shifts of its own."""
-    if isinstance(ours, PackedArray):
-        spare = 0 if ours.dtype.kind == "b" else 8 * theirs.itemsize - ours.dtype.bits
-        ours, theirs = ours.unpack(), (theirs << spare) >> spare if spare else theirs
-    return bool(np.shape(theirs) == getattr(ours, "shape", ()) and (theirs == ours).all())
+    expected = _on_host(theirs)
+    if isinstance(ours, PackedArray) and ours.dtype.kind != "b":
+        spare = 8 * expected.itemsize - ours.dtype.bits
+        expected = (expected << spare) >> spare
+    return bool(np.array_equal(_on_host(ours), expected))
 
 
 @dataclass(frozen=True)
@@ -113,18 +119,20 @@ def giving(result: Any, action: Callable[..., object], *args: Any, **kwargs: Any
 def _pack(overflow: str, w: Workload) -> Job:
     packed, native = w.outputs()
     return Job(
-        "copyto", giving(packed, copyto, packed, w.x, overflow=overflow), giving(native, w.xp.copyto, native, w.x)
+        "copyto",
+        giving(packed, copyto, packed, w.beside(w.x), overflow=overflow),
+        giving(native, w.xp.copyto, native, w.x),
     )
 
 
 def _unpack(w: Workload) -> Job:
-    ours, theirs = w.xp.zeros_like(w.x), w.xp.zeros_like(w.x)
+    ours, theirs = w.beside(w.xp.zeros_like(w.x)), w.xp.zeros_like(w.x)
     return Job("copyto", lambda: w.a.unpack(out=ours), giving(theirs, w.xp.copyto, theirs, w.x))
 
 
 def _gather(w: Workload) -> Job:
-    out = w.xp.zeros(w.indices.size, w.x.dtype)
-    return Job("take", lambda: gather(w.a, w.indices, out=out), lambda: w.x.take(w.indices))
+    indices, out = w.beside(w.indices), w.beside(w.xp.zeros(w.indices.size, w.x.dtype))
+    return Job("take", lambda: gather(w.a, indices, out=out), lambda: w.x.take(w.indices))
 
 
 def _scatter(w: Workload) -> Job:
@@ -132,7 +140,7 @@ def _scatter(w: Workload) -> Job:
     values = w.y[w.indices]  # Duplicate indices carry equal values, so that the result is defined.
     return Job(
         "x[i] = v",
-        giving(packed, scatter, packed, w.indices, values),
+        giving(packed, scatter, packed, w.beside(w.indices), w.beside(values)),
         giving(native, native.__setitem__, w.indices, values),
     )
 
@@ -143,12 +151,13 @@ def elementwise(name: str, w: Workload) -> Job:
 
 
 def _compare(w: Workload) -> Job:
+    greater: Any = np.greater
     (packed, native), middle = w.outputs(bool_), w.x.dtype.type((w.dtype.min + w.dtype.max) // 2).item()
-    return Job("greater", lambda: np.greater(w.a, middle, out=packed), lambda: w.xp.greater(w.x, middle, out=native))
+    return Job("greater", lambda: greater(w.a, middle, out=packed), lambda: w.xp.greater(w.x, middle, out=native))
 
 
 def reduction(name: str, w: Workload) -> Job:
-    return Job(name, lambda: getattr(np, name)(w.a), lambda: w.xp.asarray(getattr(w.xp, name)(w.x)))
+    return Job(name, lambda: getattr(np, name)(w.a), lambda: getattr(w.xp, name)(w.x))
 
 
 def _bincount(w: Workload) -> Job:
@@ -164,7 +173,9 @@ def _transpose(w: Workload) -> Job:
 
 def matvec(vector_type: type, w: Workload) -> Job:
     packed, native = w.square()
-    vector = (np.random.default_rng(2).standard_normal(len(native)) * 30).clip(-128, 127).astype(vector_type)
+    vector: NDArray[Any] = (
+        (np.random.default_rng(2).standard_normal(len(native)) * 30).clip(-128, 127).astype(vector_type)
+    )
     floats, float_vector = native.astype(np.float32), vector.astype(np.float32)
     tolerance = 1e-5 * (abs(floats) @ abs(float_vector))
     return Job(
@@ -177,7 +188,7 @@ def matvec(vector_type: type, w: Workload) -> Job:
 
 JOBS: dict[str, Callable[[Workload], Job]] = {
     "pack": functools.partial(_pack, "wrap"),
-    "pack, checked": functools.partial(_pack, "raise"),
+    "checked-pack": functools.partial(_pack, "raise"),
     "unpack": _unpack,
     "gather": _gather,
     "scatter": _scatter,
@@ -190,11 +201,11 @@ JOBS: dict[str, Callable[[Workload], Job]] = {
     "count_nonzero": functools.partial(reduction, "count_nonzero"),
     "bincount": _bincount,
     "transpose": _transpose,
-    "matrix @ vector": functools.partial(matvec, np.float32),
+    "matvec": functools.partial(matvec, np.float32),
 }
 
 
 def names_for(dtype: DType, device: str) -> list[str]:
     """The jobs that a dtype and a device can do."""
     unable = {"bincount"} if dtype.bits > 16 else set()
-    return [name for name in JOBS if name not in unable and (device == "cpu" or name != "matrix @ vector")]
+    return [name for name in JOBS if name not in unable and (device == "cpu" or name != "matvec")]

@@ -39,7 +39,8 @@ def measure(job: Job, finish: Callable[[], None] = lambda: None, seconds: float 
     job.check()
     best = []
     for call in (job.packed, job.native):
-        deadline, samples = time.perf_counter() + seconds / 2, []
+        deadline = time.perf_counter() + seconds / 2
+        samples: list[float] = []
         while len(samples) < 2 or time.perf_counter() < deadline:
             samples.append(_sample(call, finish))
         best.append(min(samples))

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .._version import __version__
-from . import emit
+from . import bench, emit, info
 
-_COMMANDS = {"emit": emit}
+_COMMANDS = {"bench": bench, "emit": emit, "info": info}
 _EXPECTED = (ValueError, TypeError, ArithmeticError, OSError, ImportError, RuntimeError, MemoryError)
 
 

@@ -1,7 +1,7 @@
 """Working a cache-sized block at a time: unpack it, let NumPy at it, pack it.
 
-This gives any operation, at any width and stride, in bounded memory: at most ``MAX_WORKERS`` threads each
-hold about ``BLOCK_BYTES``.
+This gives any operation, at any width and stride, in bounded memory: the threads' blocks together take about
+``BLOCK_BYTES`` of scratch, and at most as much again in NumPy's own temporaries.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .._layout import Region, crop, fastest_axis, is_dense, storage_order
 Array: TypeAlias = View | NDArray[Any]
 Result = TypeVar("Result")
 
-BLOCK_BYTES = 3 << 19
+BLOCK_BYTES = 6 << 20
 MAX_WORKERS = 8
 # The side of a tile whose operands disagree on the fastest axis. An odd number of cache lines spreads a
 # tile's columns over all the sets of a cache.
@@ -32,11 +32,17 @@ AWKWARD_SIZE = 4096  # Below this, no layout is worth the overhead of blocks.
 _MAX_STEP = 8  # Up to this step, unpacking the elements in between beats reaching each one singly.
 
 
+def budget(workers: int = 0) -> int:
+    """The bytes for one block. Larger blocks spend less of their time in Python, waiting for the GIL."""
+    return BLOCK_BYTES // min(max(workers or threads.get_num_threads(), 2), MAX_WORKERS)
+
+
 class Scratch:
     """A block's temporary arrays. They are cut from one reused buffer, which spares the page faults."""
 
     def __init__(self) -> None:
-        self._buffer, self.used = np.empty(BLOCK_BYTES + 1024, np.uint8), 0
+        self.size, self.used = budget(), 0
+        self._buffer = np.empty(self.size + 1024, np.uint8)
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
         start, size = self.used, math.prod(shape) * dtype.itemsize
@@ -67,7 +73,7 @@ def with_scratch(work: Callable[..., Result], *args: Any) -> Result:
         return work(*args, scratch)
     finally:
         scratch.used = 0
-        if len(_spare) < MAX_WORKERS:
+        if len(_spare) < MAX_WORKERS and scratch.size == budget():
             _spare.append(scratch)
 
 
@@ -116,7 +122,7 @@ def crossing_axis(*arrays: Array) -> int | None:
 
 def grid_for(arrays: Sequence[Array], bytes_per_element: int) -> Grid:
     """Regions that suit the storage order of all these arrays of one shape."""
-    shape, limit = arrays[0].shape, BLOCK_BYTES // bytes_per_element
+    shape, limit = arrays[0].shape, budget() // bytes_per_element
     crossing, last = crossing_axis(*arrays), len(shape) - 1
     if crossing is None:
         return Grid(shape, limit)
@@ -173,7 +179,7 @@ def _read_in_storage_order(view: View, dtype: np.dtype[Any], scratch: Scratch) -
     steps = [-1 if view.strides[k] < 0 else 1 for k in order]
     offset = view.offset + sum((n - 1) * s for n, s in zip(view.shape, view.strides, strict=True) if s < 0)
     step, rest = divmod(strides[-1], view.element.bits)
-    if rest == 0 and step <= _MAX_STEP and view.size * step * dtype.itemsize <= BLOCK_BYTES:
+    if rest == 0 and step <= _MAX_STEP and view.size * step * dtype.itemsize <= budget():
         shape[-1], strides[-1] = (shape[-1] - 1) * step + 1, view.element.bits
         steps[-1] *= step
     values = scratch.empty(tuple(shape), dtype)

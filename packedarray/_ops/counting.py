@@ -132,7 +132,7 @@ def lookup(table: Any, view: View, out: Any = None) -> Any:
     def work(region: Region, scratch: Scratch) -> None:
         out[region] = table[blocks.read(_layout.crop(view, region), scratch).astype(np.intp)]
 
-    blocks.for_each(Grid(view.shape, blocks.BLOCK_BYTES // (12 + table[:1].nbytes)), work)
+    blocks.for_each(Grid(view.shape, blocks.budget() // (12 + table[:1].nbytes)), work)
     return out
 
 

@@ -27,6 +27,7 @@ ResultType: TypeAlias = Element | np.dtype[Any]
 BOOL = Element("b", 1)
 COMPARISONS = frozenset({np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal})
 _FORMULAS = {getattr(np, name): name for name in FORMULAS} | {np.fmin: "minimum", np.fmax: "maximum"}
+_FORMULAS |= dict.fromkeys([np.ceil, np.conjugate, np.floor, np.trunc], "positive")
 _ON_BOOLS = {
     "add": "bitwise_or",
     "maximum": "bitwise_or",

@@ -61,10 +61,16 @@ def by_results(
     """Fill a result from ``compute(region)``, for regions of the view that give at most ``limit`` results."""
     shape = kept_shape(view.shape, axes)
     result = np.empty(shape, dtype)
-    for place in Grid(shape, limit or RESULT_BLOCK):
+
+    def fill(place: Region) -> None:
         region = tuple(slice(0, view.shape[k]) if k in axes else part for k, part in enumerate(place))
         target = blocks.part(result, place)
         target[...] = compute(region).reshape(target.shape)
+
+    # With few regions, or large ones, the threads are better used inside each.
+    grid = Grid(shape, limit or RESULT_BLOCK)
+    spread = on_host(view) and limit <= RESULT_BLOCK and len(grid) >= 2 * threads.available()
+    threads.parallel_map(fill, grid, blocks.MAX_WORKERS // 2 if spread else 1)
     return result if keepdims else result.squeeze(axes)
 
 
@@ -74,15 +80,17 @@ def fold_blocks(
     partial: Callable[[NDArray[Any], Region, Scratch], Partial],
     combine: Callable[[Partial, Partial], Partial],
     axes: Shape,
+    rounds: bool = False,
 ) -> Partial:
     """Combine ``partial(values, region, scratch)`` over blocks that each span all the axes that are kept.
 
-    The grouping does not depend on the number of threads, so neither does a float result.
+    If the arithmetic ``rounds``, the grouping does not depend on the number of threads, so the result does not.
     """
     require_host("this reduction", view)
     order = sorted(range(view.ndim), key=lambda axis: (axis in axes, abs(view.strides[axis]), -axis))
     kept = view.size // math.prod(view.shape[k] for k in axes)
-    grid = Grid(view.shape, max(blocks.BLOCK_BYTES // (cost + blocks.read_cost(view)), 2 * kept + 4096), order)
+    room = blocks.budget(blocks.MAX_WORKERS if rounds else 0)
+    grid = Grid(view.shape, max(room // (cost + blocks.read_cost(view)), 2 * kept + 4096), order)
 
     def one(region: Region, scratch: Scratch) -> Partial:
         return partial(blocks.read(_layout.crop(view, region), scratch), region, scratch)
@@ -98,7 +106,7 @@ def fold_blocks(
 def result_limit(view: View, axes: Shape) -> int:
     """How many results to make at once, such that blocks keep long runs of the fastest axis."""
     fastest = _layout.fastest_axis(view.shape, view.strides)
-    return RESULT_BLOCK if fastest not in axes else max(1, RESULT_BLOCK * 8 // min(view.shape[fastest], 1 << 18))
+    return RESULT_BLOCK if fastest not in axes else min(RESULT_BLOCK, max(1, RESULT_BLOCK * 32 // view.shape[fastest]))
 
 
 def suits_kernel(view: View, axes: Shape) -> bool:

@@ -146,7 +146,7 @@ def _reduce_blocks(ufunc: np.ufunc, view: View, axes: Shape, dtype: Any, start: 
         partial = ufunc.reduce(values, axes, np.int32 if narrow else dtype, keepdims=True, **options)
         return np.asarray(partial).astype(dtype, copy=False)
 
-    return np.asarray(fold_blocks(view, 1, partial, ufunc, axes))
+    return np.asarray(fold_blocks(view, 1, partial, ufunc, axes, rounds=dtype.kind in "fc"))
 
 
 def _reduce_in_order(ufunc: np.ufunc, view: View, axes: Shape, dtype: Any, start: dict[str, Any], mask: Any) -> Any:
@@ -198,7 +198,7 @@ def accumulate(ufunc: np.ufunc, view: View, axis: Any = 0, dtype: Any = None, ou
     dtype = ufunc.accumulate(elementwise.probe(view), 0, as_numpy_dtype(dtype)).dtype
     result = np.empty(view.size if flat else view.shape, dtype)
     done = 0
-    for region in Grid(view.shape, blocks.BLOCK_BYTES // 2 // dtype.itemsize) if view.size else ():
+    for region in Grid(view.shape, blocks.BLOCK_BYTES // 8 // dtype.itemsize) if view.size else ():
         values = transfer.unpack(_layout.crop(view, region), dtype)
         if flat:
             values, region, done = values.reshape(-1), (slice(done, done + values.size),), done + values.size

@@ -136,7 +136,7 @@ def _gather_on_host(view: View, index: Array, out: NDArray[Any]) -> None:
         _device.cpu.gather(ordinary_view(values), view, _index_block(part, scratch))
         blocks.part(out, region)[...] = values.reshape(part.shape)
 
-    blocks.for_each(Grid(index.shape, blocks.BLOCK_BYTES // 16), work)
+    blocks.for_each(Grid(index.shape, blocks.budget() // 16), work)
 
 
 def _gather_on_device(view: View, index: Array, out: Any) -> None:
@@ -207,5 +207,5 @@ def feed(
         kernel(_index_block(blocks.part(index, region), scratch), part)
 
     cost = 8 if isinstance(values, Constant) else 8 + fit_cost(values)
-    for region in Grid(index.shape, 4 * blocks.BLOCK_BYTES // cost):
+    for region in Grid(index.shape, blocks.BLOCK_BYTES // cost):
         blocks.with_scratch(work, region)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from packedarray_kernels.view import Shape, View
 
 from .. import _layout
+from .._device import cpu, on_host
 from .._layout import Region
 from . import blocks, elementwise, transfer
 from .blocks import Scratch
@@ -28,14 +29,36 @@ from .folding import (
 from .reductions import count_nonzero, reduce
 
 
+def _first_extreme(view: View, greatest: bool) -> int:
+    """Find the first part that holds the extreme value, by the kernel for that, and then search only that part."""
+    if view.size <= 1 << 16:
+        values = transfer.unpack(view)
+        return int(values.argmax() if greatest else values.argmin())
+    name, sign, limit = ("max", 1, view.element.max) if greatest else ("min", -1, view.element.min)
+    candidates, start = [], 0
+    for region in blocks.Grid(view.shape, view.size // 16):
+        part = _layout.crop(view, region)
+        value = int(cpu.fold(name, part.ndim, part))
+        candidates.append((-sign * value, start, part))
+        start += part.size
+        if value == limit:
+            break
+    _, start, part = min(candidates)
+    return start + _first_extreme(part, greatest)
+
+
 def arg_extreme(view: View, greatest: bool, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
     """``argmax`` or ``argmin``."""
+    if out is not None and elementwise.probe(out).dtype.kind not in "iu":
+        raise TypeError(f"out must hold integers, not {elementwise.probe(out).dtype}")
     find = np.argmax if greatest else np.argmin
     sample = np.zeros(view.shape if view.size == 0 else (1,) * view.ndim, np.int8)
     sampled = find(sample, axis, keepdims=keepdims)
     if view.size == 0:
         return deliver(np.asarray(sampled), out)
     axes = checked_axes(axis, view.ndim)
+    if len(axes) == view.ndim and on_host(view) and not blocks.is_awkward(view):
+        return deliver(np.full(sampled.shape, _first_extreme(view, greatest), np.intp), out)
 
     def partial(values: NDArray[Any], region: Region, scratch: Scratch) -> tuple[Any, Any]:
         if len(axes) == 1:
@@ -53,8 +76,6 @@ def arg_extreme(view: View, greatest: bool, axis: Any = None, out: Any = None, k
         return np.asarray(fold_blocks(_layout.crop(view, region), 1, partial, combine, axes)[1])
 
     steps = _layout.dense_strides(view.shape, 1)
-    if out is not None and elementwise.probe(out).dtype.kind not in "iu":
-        raise TypeError(f"out must hold integers, not {elementwise.probe(out).dtype}")
     return deliver(by_results(view, axes, np.intp, keepdims, compute, result_limit(view, axes)), out)
 
 
@@ -119,6 +140,6 @@ def _squared_deviations(view: View, axes: Shape, centre: Any, mask: Any) -> Any:
             chosen = True if mask is None else blocks.read(blocks.part(blocks.part(mask, outer), region), scratch)
             return np.add.reduce(np.square(deviations, out=deviations), axes, keepdims=True, where=chosen)
 
-        return np.asarray(fold_blocks(_layout.crop(view, outer), 9, partial, np.add, axes))
+        return np.asarray(fold_blocks(_layout.crop(view, outer), 9, partial, np.add, axes, rounds=True))
 
     return by_results(view, axes, np.float64, True, compute, result_limit(view, axes))

@@ -1,5 +1,6 @@
 """The example, the benchmark and the manual's page all run."""
 
+import json
 import re
 from pathlib import Path
 
@@ -9,6 +10,9 @@ import pytest
 import packedarray as pk
 from benchmarks import gpu
 from examples import breadth_first_search
+from packedarray._bench import survey, timing
+from packedarray._bench.jobs import JOBS
+from packedarray._cli import main
 
 ROOT = Path(__file__).parents[2]
 
@@ -54,3 +58,11 @@ def test_the_code_in_the_manual():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/cuda.md").read_text(), re.S)
     assert blocks
     exec("\n".join(blocks), {})
+
+
+def test_the_bench_command_checks_every_job_on_the_device(capsys, monkeypatch):
+    monkeypatch.setattr(survey, "measure", lambda job, finish: timing.measure(job, finish, seconds=0))
+    assert main(["bench", "300", "--device", "cuda", "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["results"]) == len(JOBS) - 1
+    assert main(["info"]) == 0
+    assert "compute capability" in capsys.readouterr().out

@@ -3,6 +3,7 @@
 from . import matvec
 from .folds import fold
 from .indexed import atomic_kernel, gather, scatter, scatter_in_order, store_kernel
+from .jit import target
 from .maps import (
     apply,
     change_bit_order,
@@ -34,4 +35,5 @@ __all__ = [
     "scatter",
     "scatter_in_order",
     "store_kernel",
+    "target",
 ]

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
-from numba.core.registry import CPUDispatcher
+from numba.core.registry import CPUDispatcher, cpu_target
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 from ..builder import Value
@@ -47,6 +47,12 @@ def _unbox_address(numba_type: Any, array: Any, c: Any) -> Any:
     return NativeValue(c.builder.load(c.builder.bitcast(field, BYTE_POINTER.as_pointer())))
 
 
+def target() -> tuple[str, frozenset[str]]:
+    """The processor that Numba compiles for, and its features as LLVM writes them, such as "+avx2"."""
+    _, name, features = cpu_target.target_context.codegen().magic_tuple()
+    return name, frozenset(features.split(","))
+
+
 def run_time_pointers(emit: Emitter) -> list[bool]:
     """For each run-time argument of an emitter, whether it is a pointer."""
     kinds = [kind for name, kind in emit.__annotations__.items() if name != "return"]
@@ -61,7 +67,7 @@ def _wrap(builder: VectorBuilder, handles: Any) -> list[Pointer | Value]:
 def _body(typing_context: Any, name: Any, arguments: Any) -> Any:
     def generate(context: Any, ir_builder: Any, signature: Any, values: Any) -> Any:
         emit, specialisation = _pending[name.literal_value]
-        builder = VectorBuilder(ir_builder, frozenset(context.codegen().magic_tuple()[2].split(",")))
+        builder = VectorBuilder(ir_builder, target()[1])
         handles = [ir_builder.extract_value(values[1], k) for k in range(len(arguments))]
         result = emit(builder, *_wrap(builder, handles), *specialisation)
         return _INT64(0) if result is None else result.resize(64).handle

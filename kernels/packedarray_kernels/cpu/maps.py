@@ -56,7 +56,7 @@ class _Call:
         if large and mode == COPY and all(source.data is not views[0].data for source in sources):
             mode = STREAM
         self.settings = step, chunk_length(max([view.element.bits for view in views])), mode, len(sources)
-        self.operands = ABSENT if target is None else operand(target)
+        self.operands: tuple[Any, ...] = ABSENT if target is None else operand(target)
         for source in sources:
             self.operands += operand(source)
         self.operands += ABSENT * (3 - len(sources))

@@ -8,7 +8,7 @@ from .folds import fits, fold
 from .indexing import gather, scatter
 from .masks import find_true
 from .memory import address, download, empty, upload, view_of, zeros
-from .runtime import accept_argument, require
+from .runtime import accept_argument, device_name, require
 from .single import atomic_kernel
 from .thread import DeviceMemory, StoreMemory
 
@@ -20,6 +20,7 @@ __all__ = [
     "apply",
     "atomic_kernel",
     "convert",
+    "device_name",
     "download",
     "empty",
     "find_true",
@@ -29,6 +30,7 @@ __all__ = [
     "lookup",
     "require",
     "scatter",
+    "synchronize",
     "upload",
     "view_of",
     "zeros",

@@ -58,6 +58,15 @@ def require() -> None:
     )
 
 
+def synchronize() -> None:
+    cuda.synchronize()
+
+
+def device_name() -> str:
+    device = cuda.get_current_device()
+    return "{}, compute capability {}.{}".format(device.name, *device.compute_capability)
+
+
 class Gpu(NamedTuple):
     number: int
     resident_threads: int

@@ -1,0 +1,40 @@
+# Each target sets up what it needs in .venv. Choose the interpreter with `make PYTHON=python3.13 test`.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-all lint bench gpu
+
+demo: .venv/has-base
+	@$(BIN)/python examples/demo.py $${FILE:+"$$FILE"}
+
+test: .venv/has-test
+	$(BIN)/python -m pytest -q -n auto --dist loadfile -m "not slow"
+
+# Adds the slow tests, and the extras whose tests would otherwise be skipped.
+test-all: .venv/has-test .venv/has-interop .venv/has-vulkan .venv/has-cuda
+	$(BIN)/python -m pytest -q -n auto --dist loadfile
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Choose rows with, for example, `make bench ONLY="scatter or gather"`.
+bench: .venv/has-bench
+	$(BIN)/python -m pytest -q benchmarks -k "$$ONLY" --benchmark-quiet --benchmark-max-time=0.3 --benchmark-min-rounds=5
+	$(BIN)/python benchmarks/scaling.py
+
+# Installs nothing: it uses the packages that $(PYTHON) has.
+gpu:
+	PYTHON="$(PYTHON)" benchmarks/run_gpu.sh
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,103 @@
+"""Measure whether packing pays for your data, on this machine."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from .. import _device, _dtypes, get_num_threads, set_num_threads
+from .._bench import plot
+from .._bench.jobs import JOBS, names_for, random_values
+from .._bench.survey import Result, read_values, survey, table
+from .._named_dtypes import int4
+
+_MOST_ELEMENTS = 1 << 40
+_LEAST_PLOTTED = 1 << 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data",
+        nargs="?",
+        default="2^26",
+        help="an .npy file, or a number of random elements such as 1e6 or 2^26 (default)",
+    )
+    parser.add_argument(
+        "--dtype", "-d", nargs="+", action="extend", help="default: the narrowest that holds the file, or int4"
+    )
+    parser.add_argument("--device", default="cpu", help="cpu (default), or cuda, beside CuPy if that is installed")
+    parser.add_argument("--only", nargs="+", type=str.lower, choices=JOBS, metavar="OPERATION", help=", ".join(JOBS))
+    parser.add_argument("--threads", type=int, help="for the packed side (default: all cores)")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    parser.add_argument(
+        "--plot", metavar="FILE", type=Path, help="also time smaller sizes, and draw speed-up against size"
+    )
+
+
+def _size(text: str) -> int | None:
+    """The number that ``text`` spells, or None if it is a file's name."""
+    match = re.fullmatch(r"(-?\d{1,20}(?:\.\d+)?)(?:(e|\^|\*\*)(\d{1,2}))?", re.sub("[_,]", "", text.strip().lower()))
+    if match is None or Path(text).is_file():
+        return None
+    base, operator, power = float(match[1]), match[2], int(match[3] or 1)
+    size = base * 10.0**power if operator == "e" else base**power
+    if not 1 <= size <= _MOST_ELEMENTS:
+        raise ValueError(f"the size must be from 1 to 2^40 elements, not {text}")
+    return round(size)
+
+
+def _announce(message: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{message}", end="", file=sys.stderr, flush=True)
+
+
+def _new_figure(path: Path) -> Any:
+    """Find what is wrong with ``--plot`` before the measuring, not after."""
+    figure = plot.new_figure()
+    if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+        raise ValueError(f"cannot draw into {str(path)!r}: end its name with .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise ValueError(f"cannot draw into {str(path)!r}: there is no folder {str(path.parent)!r}")
+    return figure
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device, size = _device.checked_device(arguments.device), _size(arguments.data)
+    figure = arguments.plot and _new_figure(arguments.plot)
+    if arguments.threads is not None:
+        set_num_threads(arguments.threads)
+    given, narrowest = (None, int4) if size else read_values(arguments.data)
+    dtypes = [_dtypes.dtype(name) for item in arguments.dtype or () for name in item.split(",")] or [narrowest]
+    for dtype in dtypes:
+        if given is not None and (narrowest.min < dtype.min or narrowest.max > dtype.max):
+            raise ValueError(f"{dtype} cannot hold the values in {arguments.data!r}, which need {narrowest}")
+    results: list[Result] = []
+    try:
+        for dtype in dtypes:
+            values = random_values(dtype, size or 0) if given is None else given
+            names = [name for name in names_for(dtype, device) if name in (arguments.only or JOBS)]
+            if not names:
+                raise ValueError(f"{' and '.join(arguments.only)} cannot be done on {dtype} on the {device} device")
+            whole = list(survey(values, dtype, names, device, _announce))
+            if not arguments.json:
+                _announce("")
+                print(table(whole), end="\n\n", flush=True)
+            results += whole
+            while figure and values.size >= 4 * _LEAST_PLOTTED:
+                values = values[: values.size // 4]
+                results += survey(values, dtype, names, device, _announce)
+    finally:
+        _announce("")
+    threads = get_num_threads()
+    if arguments.json:
+        print(json.dumps({"device": device, "threads": threads, "results": [r._asdict() for r in results]}, indent=1))
+    if figure:
+        plot.draw(
+            figure, results, "Packed beside native: " + (f"CPU, threads: {threads}" if device == "cpu" else "CUDA")
+        )
+        figure.savefig(arguments.plot, dpi=110)
+    return 0

@@ -1,0 +1,177 @@
+"""Threads that write different elements never disturb each other. Each check has a control that does."""
+
+import threading
+
+import numba
+import numpy as np
+import pytest
+
+import packedarray as pk
+from tests.support import run_python
+
+ROUNDS = 20_000
+
+
+def race(work, count=2):
+    start, errors = threading.Barrier(count), []
+
+    def run(number):
+        start.wait()
+        try:
+            work(number)
+        except Exception as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=run, args=(number,)) for number in range(count)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert not errors
+
+
+@numba.njit(nogil=True)
+def count_losses(a, index, running):
+    """Store into one element again and again, and count the times that it is not as it was left."""
+    losses, value = 0, a[index]
+    while pk.atomic.or_(running, 0, 0):
+        losses += a[index] != value
+        value = (value + 1) % 4
+        a[index] = value
+    return losses
+
+
+def losses_beside(write, dtype, *, until_one=False):
+    """Call ``write`` on every element but number 10, while another thread keeps storing into that one."""
+    a, running, found = pk.zeros(3000, dtype), pk.ones(1, pk.bool_), []
+    others = np.delete(np.arange(24), 10)
+    write(a, others, 0)
+    count_losses(a, 10, pk.zeros(1, pk.bool_))
+
+    def work(number):
+        if number:
+            found.append(count_losses(a, 10, running))
+            return
+        try:
+            for k in range(400):
+                write(a, others, k % 4)
+        finally:
+            running[0] = False
+
+    for _ in range(200 if until_one else 2):
+        running[0] = True
+        race(work)
+        if until_one and found[-1]:
+            break
+    assert set(np.delete(a[:24].unpack(), 10)) == {3}
+    return sum(found)
+
+
+def _either_side(action):
+    def write(a, others, value):
+        action(a[:10], value)
+        action(a[11:], value)
+
+    return write
+
+
+WRITES = {
+    "scatter": lambda a, others, value: pk.scatter(a, others.repeat(50), value),
+    "scatter cas": lambda a, others, value: pk.scatter(a, others.repeat(50), value, store="cas"),
+    "single": lambda a, others, value: [a.__setitem__(k, value) for k in others],
+    "indices": lambda a, others, value: a.__setitem__(others, value),
+    "mask": lambda a, others, value: a.__setitem__(np.arange(a.size) != 10, value),
+    "where": lambda a, others, value: np.add(pk.zeros_like(a), value, out=a, where=np.arange(a.size) != 10),
+    "rows": lambda a, others, value: a[11:].reshape(-1, 7).__setitem__([0, 1], value) or a[:10].fill(value),
+    "strided": lambda a, others, value: [part.fill(value) for part in (a[1::2], a[8::-2], a[12::2])],
+    "fill": _either_side(lambda part, value: part.fill(value)),
+    "pack": _either_side(lambda part, value: pk.copyto(part, np.full(part.size, value, np.uint8))),
+    "ufunc": _either_side(lambda part, value: np.maximum(pk.zeros_like(part), value, out=part)),
+}
+
+
+@pytest.mark.parametrize("dtype", [pk.uint4, pk.uint3], ids=str)
+@pytest.mark.parametrize("name", WRITES)
+def test_no_write_loses_a_neighbour(name, dtype):
+    assert losses_beside(WRITES[name], dtype) == 0
+
+
+def test_the_racy_control_does_lose_a_neighbour():
+    def plain(a, others, value):
+        pk.scatter(a, others.repeat(50), value, store="plain")
+
+    assert losses_beside(plain, pk.uint4, until_one=True) > 0
+
+
+def test_atomics_lose_no_step_and_their_control_does():
+    @numba.njit(nogil=True)
+    def count(a, atomically):
+        for k in range(ROUNDS):
+            if atomically:
+                pk.atomic.add(a, k % 2, 1)
+            else:
+                a[k % 2] += 1
+
+    def counted(atomically):
+        a = pk.zeros(2, pk.uint16)
+        race(lambda number: count(a, atomically))
+        return a.tolist()
+
+    assert all(counted(True) == [ROUNDS, ROUNDS] for _ in range(30))
+    assert any(counted(False) != [ROUNDS, ROUNDS] for _ in range(3000))
+
+
+def test_a_store_is_an_atomic_and_then_an_atomic_or():
+    @numba.njit
+    def store(a, i, v):
+        a[i] = v
+
+    store(pk.zeros(8), 1, 1)
+    code = store.inspect_llvm(store.signatures[0])
+    assert 0 < code.index("atomicrmw and") < code.index("atomicrmw or")
+
+
+def test_concurrent_callers_get_their_own_results(small_blocks):
+    def work(number):
+        values = np.random.default_rng(number).integers(-8, 8, 200_000, np.int8)
+        for _ in range(20):
+            a = pk.asarray(values, pk.int4)
+            assert a.sum() == values.sum()
+            assert np.array_equal(a.unpack(), values)
+
+    race(work, 4)
+
+
+def test_float_results_do_not_depend_on_the_thread_count(rng):
+    a, x = pk.asarray(rng.integers(-8, 8, (700, 4096)), pk.int4), rng.standard_normal(4096, np.float32)
+    before, results = pk.get_num_threads(), set()
+    for count in (1, 2, 5):
+        pk.set_num_threads(count)
+        results.add((a.var(), (a @ x).tobytes()))
+    pk.set_num_threads(before)
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize(("count", "error"), [(0, ValueError), (10**6, ValueError), (1.5, TypeError)])
+def test_bad_thread_counts(count, error):
+    with pytest.raises(error):
+        pk.set_num_threads(count)
+
+
+def test_threads_work_after_a_fork_and_at_exit():
+    printed = run_python("""
+        import atexit, os, numpy as np, packedarray as pk
+        pk.set_num_threads(3)
+        values = (np.arange(1 << 23) % 8).astype(np.int8)
+
+        def right():
+            a = pk.asarray(values, pk.int4)
+            return a.sum() == values.sum() and np.array_equal(a // 3, values // 3)
+
+        assert right()
+        if (child := os.fork()) == 0:
+            os._exit(0 if right() else 1)
+        print(os.waitpid(child, 0)[1], right())
+        atexit.register(lambda: print(right()))
+    """)
+    assert printed.split() == ["0", "True", "True"]

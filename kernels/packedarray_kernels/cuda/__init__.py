@@ -8,7 +8,7 @@ from .folds import fits, fold
 from .indexing import gather, scatter
 from .masks import find_true
 from .memory import address, download, empty, upload, view_of, zeros
-from .runtime import accept_argument, device_name, require
+from .runtime import accept_argument, device_name, require, synchronize
 from .single import atomic_kernel
 from .thread import DeviceMemory, StoreMemory
 

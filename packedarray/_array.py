@@ -131,11 +131,14 @@ class PackedArray(Methods, Hooks):
 
     @property
     def words(self) -> Any:
-        """The whole storage, shared with every view of it, as a 1-D uint32 array on the same device."""
+        """The whole storage, shared with every view of it, as a 1-D uint32 array on the same device.
+
+        It is read-only if it reaches past the ends of a shared buffer.
+        """
         if not _device.on_host(self._view):
             return self._view.data
         words = self._view.data.view()
-        words.flags.writeable = self._view.writeable
+        words.flags.writeable = self._view.writeable and not buffers.overhangs(self._view.data)
         return words
 
     @property
@@ -317,13 +320,16 @@ class PackedArray(Methods, Hooks):
     ) -> Any:
         """Convert the values: to a PackedArray for a packed dtype, or to an ndarray for one of NumPy's.
 
-        ``order`` and ``subok`` are accepted as NumPy's callers pass them. A packed result is always in C order.
+        The result is in C order unless ``order`` is "F". ``subok`` is accepted, as NumPy's callers pass it.
 
         Examples
         --------
         >>> pk.asarray([7, -8], pk.int4).astype(pk.int3, overflow="saturate")
         PackedArray([ 3, -4], dtype=int3)
         """
+        dtype = np.float64 if dtype is None else dtype
+        if order in ("F", "f"):
+            return self.T.astype(dtype, overflow=overflow, casting=casting).T
         transfer.check_casting(self._view.element, dtype, casting)
         result = transfer.astype(self._view, dtype, checked_overflow(overflow), copy)
         return self if result is self._view else wrap(result)
@@ -340,9 +346,7 @@ class PackedArray(Methods, Hooks):
 
     def copy(self, order: Any = "C") -> PackedArray:
         """A new array of the same values, with no gaps, in C order or with "F" in Fortran order."""
-        if order not in ("K", "k") and transfer.is_fortran_order(self._view, order):
-            return self.T.copy().T
-        return self._wrap(transfer.copy(self._view))
+        return self._wrap(transfer.copy(self._view, order))
 
     def fill(self, value: Any) -> None:
         """Set every element to one value."""
@@ -426,7 +430,10 @@ def _on_views(dispatch: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         holders[array._view] = array
         return array._view
 
-    result = dispatch(*substitute((args, kwargs), Holder, note))
+    unwrapped = substitute((args, kwargs), Holder, note)
+    if not holders:
+        raise TypeError("NumPy found a packed array inside a container that cannot be searched: pass a list or a tuple")
+    result = dispatch(*unwrapped)
     if kwargs.get("out") is None and not any(result is given for given in args):
         result = _device.beside(holders, result)
     return substitute(result, View, lambda view: holders[view] if view in holders else wrap(view))

@@ -34,8 +34,10 @@ def _equality(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
     compare = _forward(ufunc)
 
     def method(self: Any, other: Any) -> Any:
-        if isinstance(other, str | bytes):  # As in NumPy, text is simply unequal to every number.
-            return np.full_like(self, ufunc is np.not_equal, "bool1")
+        # As in NumPy, text is simply unequal to every number.
+        if isinstance(other, str | bytes) or (isinstance(other, np.ndarray) and other.dtype.kind in "SUT"):
+            shape = np.broadcast_shapes(self.shape, np.shape(other))
+            return np.full_like(self, ufunc is np.not_equal, "bool1", shape=shape)
         return compare(self, other)
 
     return method
@@ -97,7 +99,9 @@ class Methods(Holder):
     any = _method(np.any)
     argmax = _method(np.argmax)
     argmin = _method(np.argmin)
+    argpartition = _method(np.argpartition)
     argsort = _method(np.argsort)
+    conj = conjugate = _method(np.conjugate)
     cumprod = _method(np.cumprod)
     cumsum = _method(np.cumsum)
     diagonal = _method(np.diagonal)
@@ -127,8 +131,8 @@ class Methods(Holder):
         """As `numpy.put`."""
         np.put(self, indices, values, mode)
 
-    def sort(self, axis: int = -1, kind: Any = None, *, stable: bool | None = None) -> None:
+    def sort(self, axis: int = -1, kind: Any = None, order: None = None, *, stable: bool | None = None) -> None:
         """Sort in place."""
-        np.empty(0).sort(kind=kind, stable=stable)
+        np.empty(0).sort(kind=kind, order=order, stable=stable)
         require_writeable(self._view)
         counting.sort(self._view, np.lib.array_utils.normalize_axis_index(axis, self._view.ndim), self._view)

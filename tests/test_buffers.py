@@ -123,3 +123,12 @@ def test_memmap_modes(tmp_path):
     assert pk.memmap(path, pk.uint4, 0, mode="w+").shape == pk.memmap(path, pk.uint4).shape == (0,)
     with pytest.raises(FileNotFoundError):
         pk.memmap(tmp_path / "missing", pk.uint4)
+
+
+def test_words_that_overhang_their_buffer_are_read_only():
+    storage = np.zeros(2, np.uint32).view(np.uint8)
+    assert [pk.frombuffer(part, pk.uint4).words.flags.writeable for part in (storage, storage[:5], storage[1:5])] == [
+        True,
+        False,
+        False,
+    ]

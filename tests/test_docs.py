@@ -74,5 +74,5 @@ def test_the_manual_lists_every_packed_function_and_public_name():
 
 def test_links_lead_somewhere():
     for page in [*PAGES, ROOT / "docs/cuda.md"]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+        for target in re.findall(r"\]\((?!https?:)([^)#,]+)[)#]", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"

@@ -1,6 +1,7 @@
 """Operators and ufuncs, against NumPy on wide integers wrapped to the width."""
 
 import operator
+import warnings
 
 import numpy as np
 import pytest
@@ -228,3 +229,24 @@ def test_at_with_other_keys():
     plain = np.zeros(6)
     np.add.at(plain, counts, counts)
     assert (counts.tolist(), flags.tolist(), plain.tolist()) == ([5, 1, 3, 2], [False, True, False], [0, 1, 2, 3, 0, 5])
+
+
+def test_late_errors_write_nothing(small_blocks):
+    a, last_is_zero = pk.full(9000, 6), np.r_[np.full(8999, 2, np.int8), np.int8(0)]
+    everywhere, last_is_nan = np.arange(9000), np.where(last_is_zero, 1, np.nan)
+    for action, error in [
+        (lambda: a.__ifloordiv__(last_is_zero), RuntimeWarning),
+        (lambda: np.floor_divide.at(a, everywhere, last_is_zero), RuntimeWarning),
+        (lambda: np.add.at(a, [0, 0], np.array([1, None])), TypeError),
+        (lambda: np.add.at(a, everywhere, last_is_nan), ValueError),
+        (lambda: np.add(a, last_is_nan, out=a, casting="unsafe"), ValueError),
+    ]:
+        with pytest.raises(error), warnings.catch_warnings(action="error"):
+            action()
+    assert (a == 6).all()
+
+
+def test_asking_for_a_type():
+    a = pk.asarray([7, 7], pk.int4)
+    assert_same(np.add(a, a, signature=(None, None, np.int32)), np.array([14, 14], np.int32))
+    assert_packed(np.clip(a, 0, 6, dtype=pk.int5), [6, 6], pk.int5)

@@ -131,8 +131,9 @@ def test_long_rows(rng):
 
 @pytest.mark.parametrize(
     "key",
-    [4, -5, (0, 6), (0, 0, 0), 1.0, "a", [4], [[0], [-5]], [0.5], (..., ...), ([0, 1], [0, 1, 2]), [True], 2**70, [2**70],
-     np.array([2**63], np.uint64), (slice(None), [6]), np.ones((4, 5), bool), np.ones((4, 6, 1), bool), {}],
+    [4, -5, (0, 6), (0, 0, 0), 1.0, "a", [4], [[0], [-5]], [0.5], (..., ...), ([0, 1], [0, 1, 2]), [True],
+     2**70, [2**70], np.array([2**63], np.uint64), (slice(None), [6]), np.ones((4, 5), bool),
+     np.ones((4, 6, 1), bool), {}],
     ids=repr,
 )  # fmt: skip
 def test_bad_indices(key):

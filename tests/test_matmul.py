@@ -96,3 +96,15 @@ def test_errors_and_out():
     assert np.matmul(a, a.T, out=np.zeros((2, 2))).tolist() == np.dot(a, a.T).tolist() == [[3, 3], [3, 3]]
     with pytest.raises(TypeError):
         np.matmul(a, np.ones(3), out=pk.zeros(2))
+
+
+def test_every_spelling_of_a_product_widens():
+    a = pk.full(9, 7, pk.int4)
+    masked = np.ma.array(np.full(9, 7, np.int8))
+    products = [
+        np.matmul(a, a, casting="same_kind"),
+        np.dot(a[None, None], a),
+        a @ masked,
+        np.dot(a, a, np.zeros((), int)),
+    ]
+    assert [int(product.sum()) for product in products] == [441] * 4

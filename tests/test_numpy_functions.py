@@ -1,5 +1,6 @@
 """The table of NumPy functions that stay packed, and the fallback for the rest."""
 
+import collections
 import contextlib
 import inspect
 import warnings
@@ -182,3 +183,48 @@ def test_a_fallback_write_that_does_not_fit_raises():
         np.fill_diagonal(a, [1, 9])
     assert not a.any()
     assert np.round(np.ones((2, 2), np.int8), out=a) is a
+
+
+def test_a_view_of_an_unpacked_copy_is_read_only():
+    a = pk.ones((2, 2))
+    for view in (np.einsum("ij->ji", a), np.nan_to_num(a, copy=False), np.trim_zeros(a[0])):
+        with pytest.raises(ValueError, match="read-only"):
+            view[0] = 0
+
+
+def test_new_arrays_refuse_values_that_do_not_fit():
+    a = pk.ones(3)
+    for action, error in [
+        (lambda: np.pad(a, 1, "linear_ramp", end_values=100), OverflowError),
+        (lambda: np.concatenate([a, [100]], dtype=pk.int4), OverflowError),
+        (lambda: np.concatenate([a[1:], [100]], out=a), OverflowError),
+        (lambda: np.concatenate([a, a], dtype=pk.int2, casting="no"), TypeError),
+    ]:
+        with pytest.raises(error):
+            action()
+    assert a.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.unstack(x),
+        lambda x: np.roll(x, x[0, ...]),
+        lambda x: np.tile(x, x[:1]),
+        lambda x: np.pad(x, 1, constant_values=x[0, ...]),
+        lambda x: np.bincount(x, minlength=x[0, ...]),
+        lambda x: np.var(x, mean=x[:1]),
+        lambda x: np.repeat(x, x),
+        lambda x: np.take(x, x, mode="clip"),
+        lambda x: np.put(x, [2, 0, 1, 1], x[:2]) or x,
+        lambda x: np.broadcast_to(x, (2, 3)).ravel("K"),
+        lambda x: np.lexsort(collections.namedtuple("Keys", "a b")(x, x)),
+        lambda x: np.select(collections.deque([x > 1]), collections.deque([x])),
+        lambda x: x == np.array(["3"] * 3),
+        lambda x: np.array_equal(x, [[1], [1, 2]]),
+        lambda x: np.zeros_like(x[:, None].repeat(2, 1), order="F").flags.f_contiguous,
+    ],
+)
+def test_unusual_arguments(call):
+    values = np.array([3, 0, 2], np.int8)
+    np.testing.assert_array_equal(call(pk.asarray(values, pk.int4)), call(values))

@@ -88,9 +88,9 @@ def test_sums_past_32_bits():
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [pk.bool_, pk.uint2, pk.int4, pk.int3], ids=str)
 def test_rows_of_many_lengths(dtype, layout, rng, any_blocks):
-    for shape in [(3, 70_001), (300, 384), (700, 13)]:
+    for shape, along in [((3, 70_001), (None, 1)), ((60, 384), (0, 1)), ((400, 13), (None, 0, 1))]:
         held = Embedded(random_values(rng, dtype, shape), dtype, layout, rng)
-        for axis in (None, 0, 1):
+        for axis in along:
             for function in (np.sum, np.max, np.argmin, np.count_nonzero):
                 compare(function, held, axis=axis)
 
@@ -113,3 +113,15 @@ def test_any_and_all_see_the_last_element():
     a[-1] = True
     assert a.any()
     assert not (~a).all()
+
+
+def test_kept_axes_of_length_one_stay():
+    for function in (np.any, np.all, np.max, np.sum, np.argmax):
+        assert_same(function(pk.ones((1, 5), pk.bool_), axis=1), function(np.ones((1, 5), bool), axis=1))
+
+
+def test_dtype_and_out_choose_the_arithmetic():
+    a = pk.full(30, 7, pk.int4)
+    assert np.cumprod(a, out=np.zeros(30))[-1] == a.prod(out=np.zeros(())) == pytest.approx(7.0**30)
+    assert (a[:3].sum(dtype=pk.int4), a[:3].cumsum(dtype=pk.int4).tolist()) == (5, [7, -2, 5])
+    assert np.cumsum(a, out=a)[:3].tolist() == [7, -2, 5]

@@ -9,7 +9,7 @@ import pytest
 import packedarray as pk
 from tests.support import run_python
 
-ROUNDS = 20_000
+ROUNDS = 1_000_000  # Long enough for the threads to overlap, even on a busy machine.
 
 
 def race(work, count=2):
@@ -117,8 +117,8 @@ def test_atomics_lose_no_step_and_their_control_does():
         race(lambda number: count(a, atomically))
         return a.tolist()
 
-    assert all(counted(True) == [ROUNDS, ROUNDS] for _ in range(30))
-    assert any(counted(False) != [ROUNDS, ROUNDS] for _ in range(3000))
+    assert all(counted(True) == [ROUNDS % 2**16] * 2 for _ in range(5))
+    assert any(counted(False) != [ROUNDS % 2**16] * 2 for _ in range(500))
 
 
 def test_a_store_is_an_atomic_and_then_an_atomic_or():

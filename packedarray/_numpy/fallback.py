@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,9 @@ from numpy.typing import NDArray
 
 from packedarray_kernels.view import View
 
-from .._device import allocate, require_host
+from .._device import allocate, cpu, ordinary_view, require_host
 from .._dtypes import DType
-from .._ops import elementwise, reductions, transfer
+from .._ops import counting, elementwise, transfer
 
 
 def substitute(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
@@ -21,9 +22,24 @@ def substitute(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
         return replace(value)
     if type(value) in (list, tuple):
         return type(value)([substitute(item, kind, replace) for item in value])
-    if type(value) is dict and value:
-        return {key: substitute(item, kind, replace) for key, item in value.items()}
+    if type(value) is dict:
+        return {key: substitute(item, kind, replace) for key, item in value.items()} if value else value
+    if isinstance(value, list | tuple | deque):
+        items = [substitute(item, kind, replace) for item in value]
+        return value._make(items) if hasattr(value, "_make") else items
     return value
+
+
+def _changes(snapshot: View, values: NDArray[Any]) -> View | None:
+    """A mask of the elements that differ, if any does."""
+    repacked = allocate(snapshot.shape, snapshot.element)
+    if not snapshot.size or (
+        cpu.convert(repacked, ordinary_view(values), "raise") and counting.array_equal(repacked, snapshot)
+    ):
+        return None
+    changed = allocate(snapshot.shape, elementwise.BOOL)
+    elementwise.call(np.not_equal, snapshot, values, out=changed)
+    return changed
 
 
 def call_unpacked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -44,14 +60,17 @@ def call_unpacked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     result = function(*plain_args, **plain_kwargs)
     written = []
     for view, snapshot in snapshots.items():
-        changed = allocate(view.shape, elementwise.BOOL)
-        elementwise.call(np.not_equal, snapshot, unpacked[view], out=changed)
-        if reductions.count_nonzero(changed):
+        if changed := _changes(snapshot, unpacked[view]):
             transfer.assign_where(view, unpacked[view], changed)
             written.append(view)
     substitute(kwargs.get("out"), View, written.append)
 
     def restore(array: NDArray[Any]) -> Any:
-        return next((view for view in written if unpacked[view] is array), array)
+        for view, values in unpacked.items():
+            if values is array and view in written:
+                return view
+            if np.may_share_memory(values, array):  # NumPy's result would write through, and this one cannot.
+                array.flags.writeable = False
+        return array
 
-    return substitute(result, np.ndarray, restore) if written else result
+    return substitute(result, np.ndarray, restore)

@@ -16,10 +16,10 @@ from packedarray_kernels.view import View
 
 from .. import _device, _layout
 from .._dtypes import DType, packed_or_none
-from .._ops import assembling, choosing, counting, elementwise, matmul, reductions, statistics, transfer
+from .._ops import assembling, choosing, counting, elementwise, reductions, statistics, transfer
 from .._ops.reductions import NOTHING
 from .fallback import call_unpacked, substitute
-from .ufuncs import is_special_class
+from .ufuncs import is_special_class, product, widened
 
 
 def _on_packed(implementation: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,17 +31,26 @@ def _on_packed(implementation: Callable[..., Any]) -> Callable[..., Any]:
     return entry
 
 
+def _with_plain_options(implementation: Callable[..., Any]) -> Callable[..., Any]:
+    """The same, where the other arguments are settings, to be unpacked if they are packed."""
+
+    def entry(view: View, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = substitute((args, kwargs), View, transfer.unpack)
+        return implementation(view, *args, **kwargs)
+
+    return _on_packed(entry)
+
+
 def _as_views(function: Callable[..., Any]) -> Callable[..., Any]:
     """An entry for a function that only rearranges its first argument into views."""
 
     def entry(view: View, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = substitute((args, kwargs), View, transfer.unpack)
         result = function(_layout.stand_in(view), *args, **kwargs)
-        if isinstance(result, np.void):  # Flipping no axes gives a scalar.
-            return transfer.scalar(view)
+        if isinstance(result[0] if isinstance(result, tuple) and result else result, np.void):
+            return NotImplemented  # Scalars, which have lost their places.
         return substitute(result, np.ndarray, functools.partial(_layout.from_stand_in, view))
 
-    return _on_packed(entry)
+    return _with_plain_options(entry)
 
 
 def _at_least(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,7 +87,7 @@ def _reshape(view: View, shape: Any = None, order: str = "C", *, newshape: Any =
 
 
 def _copy(view: View, order: str = "K", subok: bool = False) -> View:
-    return transfer.copy(view)
+    return transfer.copy(view, order)
 
 
 def _like(value: int) -> Callable[..., Any]:
@@ -91,7 +100,7 @@ def _like(value: int) -> Callable[..., Any]:
         *,
         device: Any = None,
     ) -> Any:
-        return _full_like(view, value, dtype, shape=shape, device=device)
+        return _full_like(view, value, dtype, order, shape=shape, device=device)
 
     return _on_packed(entry)
 
@@ -109,9 +118,10 @@ def _full_like(
     shape, packed = view.shape if shape is None else shape, packed_or_none(dtype)
     if dtype is not None and packed is None:
         _device.require_host("making an ordinary array", view)
-        return np.full(shape, substitute(fill_value, View, transfer.unpack), dtype)
+        return np.full(shape, substitute(fill_value, View, transfer.unpack), dtype, "F" if order == "F" else "C")
     place = _device.device_of(view) if device is None else _device.checked_device(device)
-    return transfer.full(shape, fill_value, packed._element if packed else view.element, place)
+    made = transfer.full(shape, fill_value, packed._element if packed else view.element, place)
+    return transfer.copy(made, "F") if order == "F" else made
 
 
 def _reduction(ufunc: np.ufunc) -> Callable[..., Any]:
@@ -169,7 +179,9 @@ def _spread(order: str) -> Callable[..., Any]:
     ) -> Any:  # fmt: skip
         if correction is not None and ddof:
             raise ValueError("ddof and correction can't be provided simultaneously.")
-        return statistics.moment(view, order, axis, dtype, out, keepdims, where, correction or ddof, mean)
+        return statistics.moment(
+            view, order, axis, dtype, out, keepdims, where, correction or ddof, substitute(mean, View, transfer.unpack)
+        )
 
     return _on_packed(entry)
 
@@ -203,9 +215,11 @@ def _clip(
 
 
 def _pad(view: View, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
+    if options.get("reflect_type") == "even" and mode in ("reflect", "symmetric"):
+        del options["reflect_type"]
     if mode in assembling.PAD_MODES and options.keys() <= ({"constant_values"} if mode == "constant" else set()):
         return assembling.pad(view, pad_width, mode, **options)
-    return transfer.pack(call_unpacked(np.pad, (view, pad_width, mode), options), view.element, "wrap")
+    return transfer.pack(call_unpacked(np.pad, (view, pad_width, mode), options), view.element)
 
 
 def _put(view: View, ind: Any, v: Any, mode: str = "raise") -> None:
@@ -233,7 +247,7 @@ def _unique(
 
 
 def _bincount(view: View, weights: Any = None, minlength: int = 0) -> Any:
-    return counting.bincount(view, minlength) if weights is None else NotImplemented
+    return counting.bincount(view, substitute(minlength, View, transfer.scalar)) if weights is None else NotImplemented
 
 
 def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
@@ -246,10 +260,12 @@ def _argwhere(view: View) -> Any:
 
 def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> Any:
     source, mask = elementwise.as_operand(src), elementwise.as_mask(where)
-    if not isinstance(dst, View) and not (isinstance(dst, np.ndarray) and isinstance(source, View) and mask is None):
+    if not isinstance(dst, View) and not (isinstance(dst, np.ndarray) and isinstance(source, View)):
         return NotImplemented
     np.copyto(elementwise.probe(dst), elementwise.probe(source), casting)
-    if not isinstance(dst, View):
+    if not isinstance(dst, View) and mask is not None:
+        elementwise.call(np.maximum, source, source, out=dst, where=mask, casting="unsafe")
+    elif not isinstance(dst, View):
         transfer.unpack(transfer.broadcast(source, dst.shape), out=dst)
     elif mask is None:
         transfer.assign(dst, source)
@@ -260,7 +276,9 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
 
 def _dot(a: Any, b: Any, out: Any = None) -> Any:
     ranks = {x.ndim if isinstance(x, View) else np.ndim(x) for x in (a, b)}
-    return matmul.matmul(a, b) if out is None and ranks <= {1, 2} else NotImplemented
+    if ranks <= {1, 2}:
+        return product(a, b, out)
+    return NotImplemented if 0 in ranks else call_unpacked(np.dot, widened(a, b), {"out": out})
 
 
 def _astype(view: View, dtype: Any, *, copy: bool = True, device: Any = None) -> Any:
@@ -300,8 +318,8 @@ def _shares_memory(a: Any, b: Any, max_work: Any = -1) -> bool:
 
 _VIEW_FUNCTIONS: list[Callable[..., Any]] = [
     np.array_split, np.broadcast_to, np.diagonal, np.dsplit, np.expand_dims, np.flip, np.fliplr, np.flipud,
-    np.hsplit, np.lib.stride_tricks.sliding_window_view, np.matrix_transpose, np.moveaxis, np.rollaxis, np.rot90,
-    np.split, np.squeeze, np.swapaxes, np.transpose, np.unstack, np.vsplit,
+    np.hsplit, np.lib.stride_tricks.sliding_window_view, np.linalg.matrix_transpose, np.matrix_transpose, np.moveaxis,
+    np.rollaxis, np.rot90, np.split, np.squeeze, np.swapaxes, np.transpose, np.unstack, np.vsplit,
 ]  # fmt: skip
 
 TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
@@ -326,13 +344,13 @@ TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     np.full_like: _on_packed(_full_like),
     np.hstack: _stacking(np.atleast_1d, 1),
     np.ones_like: _like(1),
-    np.pad: _on_packed(_pad),
+    np.pad: _with_plain_options(_pad),
     np.repeat: _on_packed(assembling.repeat),
-    np.roll: _on_packed(assembling.roll),
+    np.roll: _with_plain_options(assembling.roll),
     np.sort: _sort,
     np.stack: assembling.stack,
     np.take: _on_packed(assembling.take),
-    np.tile: _on_packed(assembling.tile),
+    np.tile: _with_plain_options(assembling.tile),
     np.vstack: _stacking(np.atleast_2d, 0),
     np.where: _where,
     np.zeros_like: _like(0),

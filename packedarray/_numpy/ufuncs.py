@@ -8,7 +8,7 @@ import numpy as np
 
 from packedarray_kernels.view import View
 
-from .._ops import at, elementwise, folding, matmul, reductions
+from .._ops import at, elementwise, folding, matmul, reductions, transfer
 from .fallback import call_unpacked
 
 
@@ -19,24 +19,38 @@ def is_special_class(kind: type) -> bool:
 
 def dispatch(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
     outs = options.get("out", ())
-    if any(is_special_class(type(x)) for x in (*inputs, *outs)):
-        return call_unpacked(getattr(ufunc, method), inputs, options)
-    if ufunc is np.matmul and method == "__call__" and options.keys() <= {"out"}:
-        return _matmul(inputs[0], inputs[1], *outs)
-    if ufunc.signature is None and method in ("__call__", "outer"):
-        return (elementwise.call if method == "__call__" else elementwise.outer)(ufunc, *inputs, **options)
-    if isinstance(inputs[0], View):
-        if method == "at":
+    special = any(is_special_class(type(x)) for x in (*inputs, *outs))
+    if ufunc is np.matmul and method == "__call__":
+        if not special and options.keys() <= {"out"}:
+            return product(inputs[0], inputs[1], *outs)
+        inputs = widened(*inputs)
+    elif not special and ufunc.signature is None:
+        if method in ("__call__", "outer"):
+            return (elementwise.call if method == "__call__" else elementwise.outer)(ufunc, *inputs, **options)
+        if method == "at" and isinstance(inputs[0], View):
             return at.at(ufunc, *inputs)
-        if method in ("reduce", "accumulate") and inputs[0].ndim:
+        one_axis = isinstance(options.get("axis", 0), int | np.integer)
+        if (
+            isinstance(inputs[0], View)
+            and inputs[0].ndim
+            and (method == "reduce" or (method == "accumulate" and one_axis))
+        ):
             reduction = reductions.reduce if method == "reduce" else reductions.accumulate
             return reduction(ufunc, inputs[0], **options | {"out": outs[0] if outs else None})
     return call_unpacked(getattr(ufunc, method), inputs, options)
 
 
-def _matmul(a: Any, b: Any, out: Any = None) -> Any:
-    product = np.asarray(matmul.matmul(a, b))
+def widened(a: Any, b: Any) -> tuple[Any, Any]:
+    """The operands of a product that NumPy is to compute, such that integers are summed in 64 bits."""
+    dtype = np.result_type(*(elementwise.probe(elementwise.as_operand(x)) for x in (a, b)))
+    wide = {"i": np.int64, "u": np.uint64}.get(dtype.kind)
+    first, second = (transfer.unpack(x, wide) if isinstance(x, View) else x for x in (a, b))
+    return first, second
+
+
+def product(a: Any, b: Any, out: Any = None) -> Any:
+    result = np.asarray(matmul.matmul(a, b))
     if out is not None:  # NumPy's casting rule, on empty operands.
-        first, second, result = (elementwise.probe(elementwise.as_operand(x)).reshape(0, 0) for x in (a, b, out))
-        np.matmul(first, second, out=result)
-    return folding.deliver(product, out)
+        first, second, into = (elementwise.probe(elementwise.as_operand(x)).reshape(0, 0) for x in (a, b, out))
+        np.matmul(first, second, out=into)
+    return folding.deliver(result, out)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import NDArray
 
 from packedarray_kernels.view import Element, Shape, View
 
 from .. import _layout
 from .._device import allocate, device_of, require_host
 from .._dtypes import packed_or_none
-from . import elementwise, indexing, scatter, transfer
+from .._layout import Region
+from . import blocks, elementwise, indexing, reductions, scatter, transfer
 from .blocks import Array, Grid
-from .values import as_array, checked_choice, require_writeable, unwrap
+from .values import as_array, checked_choice, extremes, require_writeable, unwrap
 
 PAD_MODES = ("constant", "edge", "wrap", "reflect", "symmetric", "empty")
 
@@ -35,7 +38,7 @@ def _reshaped(dense: Array, shape: Shape) -> Any:
 
 def _put(target: Array, source: Array) -> None:
     if isinstance(target, View):
-        transfer.assign(target, source, "wrap")
+        transfer.assign(target, source)
     elif isinstance(source, View):
         transfer.unpack(source, out=target)
     else:
@@ -62,6 +65,8 @@ def concatenate(
     shape = np.concatenate([np.empty(part.shape, []) for part in parts], axis).shape
     wanted = packed._element if packed else numpy_type if dtype else elementwise.packed_type(parts, numpy_type)
     views = [part for part in parts if isinstance(part, View)]
+    for view in views if packed else ():
+        transfer.check_casting(view.element, packed, casting)
     if out is not None and out.shape != shape:
         raise ValueError(f"Output array is the wrong shape: {out.shape}, for a result of shape {shape}")
     if isinstance(out, View):
@@ -143,10 +148,21 @@ def _take_by_blocks(target: View, source: View, axis: int, source_index: Any) ->
         transfer.assign(_layout.crop(target, region), indexing.get(part, (slice(None),) * axis + (indices,)), "wrap")
 
 
+def _roll_flat(view: View, shift: int) -> View:
+    result = _like(view, view.shape)
+    flat, start = transfer.reshape(result, -1), shift
+    for region in Grid(view.shape, view.size if _layout.is_dense(view) else 1 << 20):
+        run, start = transfer.reshape(_layout.crop(view, region), -1), start % view.size
+        head = min(run.size, view.size - start)
+        _put(_along(flat, 0, slice(start, start + head)), _along(run, 0, slice(head)))
+        _put(_along(flat, 0, slice(run.size - head)), _along(run, 0, slice(head, None)))
+        start += run.size
+    return result
+
+
 def roll(view: View, shift: Any, axis: Any = None) -> View:
     if axis is None:
-        result = transfer.copy(view) if not _layout.is_dense(view) else view
-        return transfer.reshape(roll(transfer.reshape(result, -1), shift, 0), view.shape)
+        return _roll_flat(view, sum(map(int, np.ravel(shift))))
     pairs = np.broadcast(shift, normalize_axis_tuple(axis, view.ndim, allow_duplicate=True))
     if pairs.ndim > 1:
         raise ValueError("'shift' and 'axis' should be scalars or 1D sequences")
@@ -175,70 +191,104 @@ def tile(view: View, reps: Any) -> View:
     return result
 
 
+def _numbers(array: Array) -> NDArray[np.intp]:
+    return np.asarray(transfer.unpack(array) if isinstance(array, View) else array, np.intp)
+
+
 def repeat(view: View, repeats: Any, axis: Any = None) -> View:
-    counts = transfer.unpack(repeats) if isinstance(repeats, View) else np.asarray(repeats)
-    counts = counts.astype(np.intp, casting="safe" if isinstance(repeats, np.ndarray) else "unsafe", copy=False)
+    counts = repeats if isinstance(repeats, View | np.ndarray) else np.asarray(repeats, np.intp)
+    elementwise.probe(counts).astype(np.intp, casting="safe")
     if counts.ndim > 1:
         raise ValueError("object too deep for desired array")
-    if counts.min(initial=0) < 0:
+    if counts.size and extremes(counts)[0] < 0:
         raise ValueError("repeats may not contain negative values.")
     view, flat = with_axes(view, np.atleast_1d), axis is None
     if counts.size == 1:
         k = view.ndim if flat else normalize_axis_index(axis, view.ndim) + 1
-        shape = _layout.checked_shape((*view.shape[:k], counts.item(), *view.shape[k:]), view.element.bits)
+        shape = _layout.checked_shape((*view.shape[:k], _numbers(counts).item(), *view.shape[k:]), view.element.bits)
         spread = transfer.copy(view.with_layout(shape, (*view.strides[:k], 0, *view.strides[k:]), view.offset))
         return transfer.reshape(
             spread, spread.size if flat else (*shape[: k - 1], shape[k - 1] * shape[k], *shape[k + 1 :])
         )
     view, axis = (transfer.reshape(view, -1), 0) if flat else (view, normalize_axis_index(axis, view.ndim))
-    counts = np.broadcast_to(counts, view.shape[axis])
-    result, start = _like(view, (*view.shape[:axis], int(counts.sum()), *view.shape[axis + 1 :])), 0
+    counts = transfer.broadcast(counts, (view.shape[axis],))
+    total = reductions.reduce(np.add, counts) if isinstance(counts, View) else counts.sum()
+    result, start = _like(view, (*view.shape[:axis], int(total), *view.shape[axis + 1 :])), 0
     for (part,) in Grid(counts.shape, 1 << 17):
-        ends = np.cumsum(counts[part])
+        ends = np.cumsum(_numbers(blocks.part(counts, (part,))))
         target = _along(result, axis, slice(start, start + ends[-1]))
         _take_by_blocks(target, _along(view, axis, part), axis, lambda k, ends=ends: ends.searchsorted(k, "right"))
         start += ends[-1]
     return result
 
 
-def _with_mode(indices: Any, length: int, mode: Any) -> Any:
-    """Indices as `numpy.take` and `numpy.put` read them."""
-    array = scatter.as_indices(indices)
-    mode = checked_choice("mode", mode or "raise", ("raise", "wrap", "clip"))
-    if (mode == "raise" or not length) and not scatter.is_mask(array):
-        return array
-    numbers = (transfer.unpack(array) if isinstance(array, View) else array).astype(np.intp)
-    if mode == "raise" or not length:
-        return numbers
-    return np.asarray(numbers % length if mode == "wrap" else numbers.clip(0, length - 1))
+def _index_blocks(indices: Array, length: int, mode: str, limit: int) -> Iterator[tuple[Region, Array]]:
+    """Indices as `numpy.take` and `numpy.put` read them: all at once if they need no change."""
+    if (mode == "raise" or not length) and not scatter.is_mask(indices) and limit >= indices.size:
+        yield tuple(slice(0, n) for n in indices.shape), indices
+        return
+    for region in Grid(indices.shape, min(limit, 1 << 18)):
+        numbers = _numbers(blocks.part(indices, region))
+        if length and mode != "raise":
+            numbers = np.asarray(numbers % length if mode == "wrap" else numbers.clip(0, length - 1))
+        yield region, numbers
+
+
+def _checked_mode(mode: Any) -> str:
+    return str(checked_choice("mode", mode or "raise", ("raise", "wrap", "clip")))
 
 
 def take(view: View, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
-    if axis is not None:
-        view = with_axes(view, np.atleast_1d)
-        axis = normalize_axis_index(axis, view.ndim)
-        result = indexing.get(view, (*[slice(None)] * axis, _with_mode(indices, view.shape[axis], mode), ...))
+    index, mode = scatter.as_indices(indices), _checked_mode(mode)
+    view = with_axes(view, np.atleast_1d)
+    k = 0 if axis is None else normalize_axis_index(axis, view.ndim)
+    before, length, after = (
+        ((), view.size, ()) if axis is None else (view.shape[:k], view.shape[k], view.shape[k + 1 :])
+    )
+
+    def taken(numbers: Array) -> View:
+        return (
+            indexing.take_flat(view, numbers)
+            if axis is None
+            else indexing.get(view, (*[slice(None)] * k, numbers, ...))
+        )
+
+    if mode == "raise" and not scatter.is_mask(index):
+        result = taken(index)
     else:
-        result = indexing.take_flat(view, _with_mode(indices, view.size, mode))
+        result = _like(view, before + index.shape + after)
+        for region, numbers in _index_blocks(index, length, mode, (1 << 20) // max(math.prod(before + after), 1)):
+            _put(_layout.basic_index(result, (*[slice(None)] * k, *region)), taken(numbers))
     if out is None:
         return elementwise.given_or_scalar(result, None)
     elementwise.check_outs([out])
     if out.shape != result.shape:
         raise ValueError("output array does not match result of ndarray.take")
-    (transfer.assign if isinstance(out, View) else _put)(out, result)
+    _put(out, result)
     return out
 
 
 def put(view: View, indices: Any, values: Any, mode: str = "raise") -> None:
     require_writeable(view)
-    index, source = _with_mode(indices, view.size, mode), as_array(values)
-    scatter.check_indices(index, view.size)
-    if not source.size:
+    index, mode, source = transfer.apart_from(view, scatter.as_indices(indices)), _checked_mode(mode), as_array(values)
+    if mode == "raise" or not view.size:
+        scatter.check_indices(index, view.size)
+    if not source.size or not index.size:
         return
-    if isinstance(source, View | np.ndarray) and source.size != 1 and source.shape != index.shape:
-        flat = transfer.unpack(source) if isinstance(source, View) else source
-        source = np.resize(flat, index.shape)
-    elif isinstance(source, np.ndarray) and source.size == 1:
-        source = source.reshape(())
-    checked = scatter.checked_values(view, source, index.shape, "raise")
-    scatter.store_checked(view, transfer.apart_from(view, index), checked, "wrap")
+    cyclic = source.size != 1 and tuple(source.shape) != index.shape
+    if cyclic:  # The values repeat, or are cut, to the number of indices.
+        source = _along(_reshaped(source, (source.size,)), 0, slice(index.size))
+    shape = tuple(source.shape) if cyclic else index.shape
+    checked, done = (
+        scatter.checked_values(view, source if source.size > 1 else _reshaped(source, ()), shape, "raise"),
+        0,
+    )
+    cyclic = cyclic and source.size > 1
+    for region, numbers in _index_blocks(index, view.size, mode, 1 << 18 if cyclic else index.size):
+        if cyclic:
+            turns = np.arange(done, done + numbers.size).reshape(numbers.shape) % source.size
+            part = indexing.take_flat(checked, turns) if isinstance(checked, View) else checked[turns, ...]
+        else:
+            part = scatter.value_part(checked, region)
+        scatter.store_checked(view, numbers, part, "wrap")
+        done += numbers.size

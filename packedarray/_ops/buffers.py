@@ -49,6 +49,11 @@ def _covering_words(data: NDArray[np.uint8]) -> tuple[NDArray[np.uint32], int]:
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=data)), 8 * lead
 
 
+def overhangs(words: NDArray[np.uint32]) -> bool:
+    """Whether these are covering words with bytes that are not their buffer's."""
+    return bool(getattr(words.base, "owner", words).nbytes != words.nbytes)
+
+
 def _checked_count(name: str, value: Any, least: int) -> int:
     count = operator.index(value)
     if not least <= count < MAX_BITS:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from packedarray_kernels.view import View
 
 from .._device import is_device_array, on_host
+from .._dtypes import packed_or_none
 from . import elementwise, transfer
 from .elementwise import Job, as_operand, packed_type, probe
 
@@ -44,10 +45,14 @@ def clip(a: Any, low: Any, high: Any, out: Any = None, **options: Any) -> Any:
         return elementwise.call(ufunc, a, bound, out=out, **options)
     mask = elementwise.as_mask(options.pop("where", True))
     elementwise.check_outs([out])
+    if packed := packed_or_none(options.get("dtype")):
+        options["dtype"] = packed.dtype
     probes = [probe(x) for x in (a, low, high)]
     numpy_type = np.clip(*probes, **options).dtype
     np.clip(*probes, out=probe(out), **options)
-    wanted = numpy_type if options.get("dtype") else packed_type([a, low, high], numpy_type)
+    wanted = (
+        packed._element if packed else numpy_type if options.get("dtype") else packed_type([a, low, high], numpy_type)
+    )
 
     def clip_block(values: Any, least: Any, greatest: Any, out: tuple[NDArray[Any]], **mask: Any) -> None:
         np.clip(values, least, greatest, out=out[0], **mask, **options)

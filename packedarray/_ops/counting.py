@@ -80,8 +80,11 @@ def _beside(x: Any, other: Any) -> Any:
 
 
 def array_equal(a: Any, b: Any) -> bool:
-    a, b = (x if isinstance(x, View) else np.asarray(x) for x in (a, b))
-    if a.shape != b.shape:
+    try:
+        a, b = (x if isinstance(x, View) else np.asarray(elementwise.as_operand(x)) for x in (a, b))
+    except ValueError:  # A ragged list.
+        return False
+    if a.shape != b.shape or any(elementwise.probe(x).dtype.kind in "SUTM" for x in (a, b)):
         return False
     if not a.size or not a.ndim:
         return bool(not a.size or elementwise.call(np.equal, a, b))
@@ -117,15 +120,16 @@ def lookup(table: Any, view: View, out: Any = None) -> Any:
         out = _device.allocate_ordinary(shape, table.dtype, device_of(view))
     else:
         transfer.check_out(view, out, shape)
-        table = table.astype(transfer.ordinary_dtype(out), casting="same_kind")
+        table[:0].astype(transfer.ordinary_dtype(out), casting="same_kind")
         view = transfer.apart_from(out if on_host(view) else ordinary_view(out), view)
     if 0 in shape:
         return out
-    plain = table.ndim == 1 and table.itemsize in (1, 2, 4, 8) and not table.dtype.hasobject
+    dtype = transfer.ordinary_dtype(out)
+    plain = table.ndim == 1 and dtype.itemsize in (1, 2, 4, 8) and not dtype.hasobject
     if plain and element.bits <= MAX_COUNTED_BITS and (not on_host(view) or out.flags.c_contiguous):
         codes = np.arange(1 << element.bits)
         values = codes != 0 if element.boolean else (codes ^ -element.min) + element.min
-        backend(view).lookup(ordinary_view(out), table[values.astype(np.intp) % len(table)], view)
+        backend(view).lookup(ordinary_view(out), table[values.astype(np.intp) % len(table)].astype(dtype), view)
         return out
     require_host("a lookup with this table", view)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,7 +20,7 @@ from .._dtypes import numpy_dtype, packed_or_none, promote
 from .._layout import Region
 from . import blocks, foreign, transfer
 from .blocks import Array, Scratch
-from .values import fit_number, require_writeable
+from .values import check_values, fit_block, fit_number, require_writeable
 
 # A packed result has an Element, and an ordinary one a NumPy dtype.
 ResultType: TypeAlias = Element | np.dtype[Any]
@@ -115,7 +116,7 @@ def as_mask(where: Any) -> Array | None:
 
 
 def ufunc_job(ufunc: np.ufunc, operands: list[Any], options: dict[str, Any]) -> Job:
-    asked = options.get("dtype")
+    asked = options.get("dtype", options.get("signature"))
     options = options | {"dtype": packed.dtype} if (packed := packed_or_none(asked)) else options
     function = functools.partial(ufunc, **options)
     made = function(*map(probe, operands))
@@ -203,10 +204,19 @@ def run(job: Job, operands: list[Any], outs: Sequence[Any], where: Array | None 
     if formula and not (on_host(views[0]) and any(blocks.is_awkward(x) for x in sources if isinstance(x, View))):
         backend(*views).apply(formula, ordered_targets[0], *with_constants(sources))
         return targets
+    packs_floats = any(
+        isinstance(out, View) and t.kind not in "iub" for out, t in zip(outs, job.numpy_types, strict=True)
+    )
     # NumPy finds some errors only as it goes, so they are flushed out before the caller's array is written.
-    for writing in (False, True) if given and (job.may_raise or "raise" in np.geterr().values()) else (True,):
+    for writing in (False, True) if given and (job.may_raise or packs_floats or warnings_raise()) else (True,):
         _run_blocks(job, sources, ordered_targets, arrays[0] if arrays else None, writing)
     return targets
+
+
+def warnings_raise() -> bool:
+    """Whether a division by zero or an overflow would be an exception."""
+    strict = any(action == "error" and issubclass(RuntimeWarning, kind) for action, _, kind, _, _ in warnings.filters)
+    return strict or "raise" in np.geterr().values()
 
 
 def _new(shape: Shape, wanted: ResultType, device: str, zeroed: bool) -> Array:
@@ -243,8 +253,10 @@ def with_constants(sources: list[Any]) -> list[View | Constant]:
     return [x if isinstance(x, View) else Constant(int(x), common) for x in sources]
 
 
-def _wrap(values: NDArray[Any], element: Element) -> None:
+def wrap_in_place(values: NDArray[Any], element: Element) -> None:
     spare = 8 * values.itemsize - element.bits
+    if element.boolean:
+        return
     if element.signed:
         signed = values.view(f"i{values.itemsize}")
         signed <<= spare
@@ -256,6 +268,9 @@ def _wrap(values: NDArray[Any], element: Element) -> None:
 def _run_blocks(job: Job, sources: list[Any], targets: list[Array], where: Array | None, writing: bool) -> None:
     arrays = [*targets, *(x for x in (*sources, where) if isinstance(x, View | np.ndarray))]
     cost = sum(map(blocks.read_cost, arrays)) + sum(t.itemsize for t in job.numpy_types) + (where is not None) * 12
+    cost += sum(
+        16 for out, t in zip(targets, job.numpy_types, strict=True) if isinstance(out, View) and t.kind not in "iub"
+    )
 
     def work(region: Region, scratch: Scratch) -> None:
         values = [x if is_weak(x) else blocks.read(blocks.part(x, region), scratch) for x in sources]
@@ -268,6 +283,8 @@ def _run_blocks(job: Job, sources: list[Any], targets: list[Array], where: Array
         )  # fmt: skip
         job.function(*values, out=outs, **({} if mask is None else {"where": mask}))
         for part, wanted, computed in zip(parts, job.types, outs, strict=True):
+            if isinstance(part, View) and computed.dtype.kind not in "iub":
+                computed = fitted(computed if mask is None else np.where(mask, computed, 0), part.element)
             if writing and computed is not part:
                 _deliver(part, computed, wanted, mask, scratch)
 
@@ -275,10 +292,17 @@ def _run_blocks(job: Job, sources: list[Any], targets: list[Array], where: Array
     transfer.write_blocks(targets[0], grid, work)
 
 
+def fitted(values: NDArray[Any], element: Element) -> NDArray[Any]:
+    """Results of any type as integers for a packed array. NaN is refused."""
+    values = values.real if values.dtype.kind == "c" else values
+    check_values(values, element, "wrap")
+    return fit_block(values, element, "wrap")
+
+
 def _deliver(target: Array, values: NDArray[Any], wanted: ResultType, mask: Any, scratch: Scratch) -> None:
     stored = target.element if isinstance(target, View) else Element("i", 64)
     if isinstance(wanted, Element) and not _wraps_alike(wanted, stored):
-        _wrap(values, wanted)
+        wrap_in_place(values, wanted)
     if isinstance(target, View):
         blocks.write(target, values, scratch, mask)
     else:

@@ -89,8 +89,7 @@ def fold_blocks(
     require_host("this reduction", view)
     order = sorted(range(view.ndim), key=lambda axis: (axis in axes, abs(view.strides[axis]), -axis))
     kept = view.size // math.prod(view.shape[k] for k in axes)
-    room = blocks.budget(blocks.MAX_WORKERS if rounds else 0)
-    grid = Grid(view.shape, max(room // (cost + blocks.read_cost(view)), 2 * kept + 4096), order)
+    grid = Grid(view.shape, max(_block_length(view, cost, rounds), 2 * kept + 4096), order)
 
     def one(region: Region, scratch: Scratch) -> Partial:
         return partial(blocks.read(_layout.crop(view, region), scratch), region, scratch)
@@ -103,15 +102,24 @@ def fold_blocks(
     return functools.reduce(combine, threads.parallel_map(run, runs))
 
 
-def result_limit(view: View, axes: Shape) -> int:
-    """How many results to make at once, such that blocks keep long runs of the fastest axis."""
+def _block_length(view: View, cost: int, rounds: bool) -> int:
+    return blocks.budget(blocks.MAX_WORKERS if rounds else 0) // (cost + blocks.read_cost(view))
+
+
+def result_limit(view: View, axes: Shape, cost: int = 0, rounds: bool = False) -> int:
+    """How many results to make at once, such that `fold_blocks` keeps whole runs of the fastest axis."""
     fastest = _layout.fastest_axis(view.shape, view.strides)
-    return RESULT_BLOCK if fastest not in axes else min(RESULT_BLOCK, max(1, RESULT_BLOCK * 32 // view.shape[fastest]))
+    if fastest is None or fastest not in axes:
+        return RESULT_BLOCK
+    return min(RESULT_BLOCK, max(1, (_block_length(view, cost, rounds) - 4096) // view.shape[fastest]))
 
 
 def suits_kernel(view: View, axes: Shape) -> bool:
-    """Kernels fold rows. Where the fastest axis is kept, NumPy's loops over blocks do better."""
-    return not on_host(view) or _layout.fastest_axis(view.shape, view.strides) in (*axes, None)
+    """Kernels fold rows. Where the fastest axis is kept or has gaps, NumPy's loops over blocks do better."""
+    axis = _layout.fastest_axis(view.shape, view.strides)
+    if not on_host(view) or axis is None:
+        return True
+    return axis in axes and (abs(view.strides[axis]) == view.element.bits or view.size < blocks.AWKWARD_SIZE)
 
 
 def fold(name: str, view: View, axes: Shape, dtype: Any, keepdims: bool, finish: Any = None) -> NDArray[Any]:

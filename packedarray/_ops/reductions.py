@@ -15,7 +15,7 @@ from packedarray_kernels.view import Element, Shape, View
 
 from .. import _layout
 from .._device import backend, on_host, require_host
-from .._dtypes import numpy_dtype
+from .._dtypes import numpy_dtype, packed_or_none
 from .._layout import Region
 from . import blocks, elementwise, transfer
 from .blocks import Grid, Scratch
@@ -26,6 +26,7 @@ from .folding import (
     deliver,
     fold,
     fold_blocks,
+    kept_shape,
     result_limit,
     suits_kernel,
 )
@@ -79,7 +80,7 @@ def _compiled(ufunc: np.ufunc, view: View, axes: Shape, dtype: np.dtype[Any], ke
 def _decide(view: View, axes: Shape, keepdims: bool, test: Callable[[Any, int], Any], decisive: bool) -> Any:
     """``any`` or ``all``. Over the whole array it stops at the first part that settles the answer."""
     length = math.prod(view.shape[k] for k in axes)
-    if length < view.size or not on_host(view):
+    if len(axes) < view.ndim or not on_host(view):
         return fold("count_nonzero", view, axes, np.bool_, keepdims, lambda count: test(count, length))
     shape = (1,) * view.ndim if keepdims else ()
     (view,) = transfer.in_storage_order(view)
@@ -88,6 +89,15 @@ def _decide(view: View, axes: Shape, keepdims: bool, test: Callable[[Any, int], 
         if test(backend(part).fold("count_nonzero", part.ndim, part), part.size) == decisive:
             return np.full(shape, decisive)
     return np.full(shape, not decisive)
+
+
+def _working_dtype(ufunc: np.ufunc, dtype: Any, out: Any) -> Any:
+    """As in NumPy, ``out`` chooses the type of a sum or a product when ``dtype`` does not."""
+    elementwise.check_outs([out])
+    if dtype is None and out is not None and ufunc in (np.add, np.multiply):
+        wanted = elementwise.probe(out).dtype
+        return None if wanted.kind == "b" else wanted.newbyteorder("=")
+    return as_numpy_dtype(dtype)
 
 
 def reduce(
@@ -105,15 +115,12 @@ def reduce(
     if plain and axis is None and ufunc in _WHOLE and _is_one_run(view):
         total = backend(view).fold(_WHOLE[ufunc], view.ndim, view)
         return _whole_type(ufunc, view.element)(total)
-    own, dtype = numpy_dtype(view.element), as_numpy_dtype(dtype)
+    own, asked, dtype = numpy_dtype(view.element), packed_or_none(dtype), _working_dtype(ufunc, dtype, out)
     mask = elementwise.as_mask(where)
     start = {} if initial is NOTHING or initial is np._NoValue else {"initial": initial}
     # One element shows NumPy's type and errors. If there are none at all, it is the result too.
     sample = np.zeros(view.shape if view.size == 0 else (1,) * view.ndim, own)
     masked = {} if mask is None else {"where": np.ones((), np.bool_)}
-    if dtype is None and isinstance(out, np.ndarray):
-        dtype = np.asarray(ufunc.reduce(sample, axis, keepdims=True, **start, **masked)).dtype
-        dtype = np.promote_types(dtype, out.dtype) if dtype.kind != "b" and out.dtype.kind in "fc" else dtype
     with np.errstate(all="ignore"):
         sampled = np.asarray(ufunc.reduce(sample, axis, dtype, keepdims=keepdims, **start, **masked))
     if view.size == 0:
@@ -128,9 +135,11 @@ def reduce(
             part_of_mask = None if mask is None else blocks.part(mask, region)
             return np.asarray(method(ufunc, _layout.crop(view, region), axes, dtype, start, part_of_mask))
 
-        result = by_results(view, axes, dtype, keepdims, compute, result_limit(view, axes))
+        result = by_results(view, axes, dtype, keepdims, compute, result_limit(view, axes, rounds=dtype.kind in "fc"))
     elif start.get("initial") is not None:
         ufunc(result, np.array(initial, dtype), out=result)
+    if asked:
+        elementwise.wrap_in_place(result, asked._element)
     return deliver(result, out)
 
 
@@ -146,7 +155,7 @@ def _reduce_blocks(ufunc: np.ufunc, view: View, axes: Shape, dtype: Any, start: 
         partial = ufunc.reduce(values, axes, np.int32 if narrow else dtype, keepdims=True, **options)
         return np.asarray(partial).astype(dtype, copy=False)
 
-    return np.asarray(fold_blocks(view, 1, partial, ufunc, axes, rounds=dtype.kind in "fc"))
+    return np.asarray(fold_blocks(view, 0, partial, ufunc, axes, rounds=dtype.kind in "fc"))
 
 
 def _reduce_in_order(ufunc: np.ufunc, view: View, axes: Shape, dtype: Any, start: dict[str, Any], mask: Any) -> Any:
@@ -192,18 +201,33 @@ def count_nonzero(view: View, axis: Any = None, *, keepdims: bool = False) -> An
 
 def accumulate(ufunc: np.ufunc, view: View, axis: Any = 0, dtype: Any = None, out: Any = None) -> Any:
     """``ufunc.accumulate``. With no axis it runs through the elements in C order, as ``cumsum`` does."""
-    require_host("a running total", view)
-    flat = axis is None or view.ndim == 0
+    require_host("a running total", view, out)
+    flat, asked = axis is None or view.ndim == 0, packed_or_none(dtype)
     axis = 0 if axis is None else normalize_axis_index(axis, max(view.ndim, 1))
-    dtype = ufunc.accumulate(elementwise.probe(view), 0, as_numpy_dtype(dtype)).dtype
-    result = np.empty(view.size if flat else view.shape, dtype)
-    done = 0
-    for region in Grid(view.shape, blocks.BLOCK_BYTES // 8 // dtype.itemsize) if view.size else ():
-        values = transfer.unpack(_layout.crop(view, region), dtype)
-        if flat:
-            values, region, done = values.reshape(-1), (slice(done, done + values.size),), done + values.size
-        if start := region[axis].start:
-            head = values[(slice(None),) * axis + (slice(0, 1),)]
-            ufunc(result[(*region[:axis], slice(start - 1, start), *region[axis + 1 :])], head, out=head)
-        ufunc.accumulate(values, axis, dtype, out=result[region])
-    return deliver(result, out)
+    dtype = ufunc.accumulate(elementwise.probe(view), 0, _working_dtype(ufunc, dtype, out)).dtype
+    shape = (view.size,) if flat else view.shape
+    if out is None:
+        out = np.empty(shape, dtype)
+    elif out.shape != shape:
+        raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")
+    view = transfer.apart_from(out, view, may_be_same=True)
+    # Blocks follow one another along the axis, so that only the end of the last one is carried.
+    lanes = Grid(() if flat else kept_shape(shape, (axis,)), result_limit(view, (axis,)) if view.ndim else 1)
+    for lane in lanes if view.size else ():
+        whole = tuple(slice(0, n) if flat or k == axis else lane[k] for k, n in enumerate(view.shape))
+        part, done, carried = _layout.crop(view, whole), 0, None
+        order = () if flat else [*(k for k in range(view.ndim)[::-1] if k != axis), axis]
+        least = 0 if flat else 2 * part.size // part.shape[axis] + 4096
+        for region in Grid(part.shape, max(blocks.BLOCK_BYTES // 8 // dtype.itemsize, least), order):
+            values = transfer.unpack(_layout.crop(part, region), dtype)
+            values = values.reshape(-1) if flat else values
+            if carried is not None:
+                head = values[(slice(None),) * axis + (slice(0, 1),)]
+                ufunc(carried, head, out=head)
+            totals = ufunc.accumulate(values, axis, dtype)
+            carried, along = totals.take([-1], axis), slice(done, done + totals.shape[axis])
+            if asked:
+                elementwise.wrap_in_place(totals, asked._element)
+            deliver(totals, blocks.part(out, (along,) if flat else (*lane[:axis], along, *lane[axis + 1 :])))
+            done = along.stop
+    return out

@@ -172,7 +172,10 @@ def select(view: View, items: tuple[Any, ...], *, writing: bool = False) -> Sele
     places, original_axes, source_axis, axis = [], {}, 0, 0
     for place, item in enumerate(items):
         count = view.ndim - taken if item is ... else _axes_taken(item)
-        if type(item) is int or is_array(item):
+        if type(item) is int:
+            places.append(place)
+            basic.append(item)
+        elif is_array(item):
             indices = as_indices(item)
             if isinstance(indices, View) and on_host(view):
                 backend(view, indices)
@@ -201,7 +204,7 @@ def select(view: View, items: tuple[Any, ...], *, writing: bool = False) -> Sele
         for term in given:
             if 0 not in picked or term.indices.ndim == 0:
                 check_indices(term.indices, view.shape[term.axis], original_axes[term.axis])
-    # As in NumPy, the indices' axes go first unless all the indices stand together.
+    # As in NumPy, the indices' axes go first unless all the indices, integers included, stand together.
     leading = list(range(used[0])) if places[-1] - places[0] == len(places) - 1 else []
     return Selection(view, terms, leading, picked, [k for k in range(len(leading), view.ndim) if k not in used])
 

@@ -35,6 +35,9 @@ def _first_extreme(view: View, greatest: bool) -> int:
         values = transfer.unpack(view)
         return int(values.argmax() if greatest else values.argmin())
     name, sign, limit = ("max", 1, view.element.max) if greatest else ("min", -1, view.element.min)
+    head = transfer.unpack(_layout.crop(view, blocks.Grid(view.shape, 4096)[0])).ravel() == limit
+    if head.any():  # Nothing later can beat the end of the range, which bools usually reach at once.
+        return int(head.argmax())
     candidates, start = [], 0
     for region in blocks.Grid(view.shape, view.size // 16):
         part = _layout.crop(view, region)
@@ -73,7 +76,7 @@ def arg_extreme(view: View, greatest: bool, axis: Any = None, out: Any = None, k
         return np.where(wins, b[0], a[0]), np.where(wins, b[1], a[1])
 
     def compute(region: Region) -> NDArray[Any]:
-        return np.asarray(fold_blocks(_layout.crop(view, region), 1, partial, combine, axes)[1])
+        return np.asarray(fold_blocks(_layout.crop(view, region), 0, partial, combine, axes)[1])
 
     steps = _layout.dense_strides(view.shape, 1)
     return deliver(by_results(view, axes, np.intp, keepdims, compute, result_limit(view, axes)), out)
@@ -142,4 +145,4 @@ def _squared_deviations(view: View, axes: Shape, centre: Any, mask: Any) -> Any:
 
         return np.asarray(fold_blocks(_layout.crop(view, outer), 9, partial, np.add, axes, rounds=True))
 
-    return by_results(view, axes, np.float64, True, compute, result_limit(view, axes))
+    return by_results(view, axes, np.float64, True, compute, result_limit(view, axes, 9, rounds=True))

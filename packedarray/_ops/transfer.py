@@ -209,7 +209,10 @@ def astype(view: View, dtype: Any, overflow: Overflow, always_copy: bool = True)
     return out if wanted.isnative else out.byteswap(inplace=True).view(wanted)
 
 
-def copy(view: View) -> View:
+def copy(view: View, order: str | None = "C") -> View:
+    """A dense copy: in Fortran order if that is asked for, and otherwise in C order."""
+    if order not in ("C", "K", "k") and is_fortran_order(view, order):
+        return transposed(copy(transposed(view)))
     return pack(view, view.element, "wrap")
 
 
@@ -236,7 +239,8 @@ def reshape(view: View, shape: _layout.ShapeLike, order: str = "C", copy_: bool 
 
 def ravel(view: View, order: str = "C", *, always_copy: bool = False) -> View:
     if order in ("K", "k"):
-        view, order = _layout.permute(view, _layout.storage_order(view.strides)), "C"
+        moving = iter(axis for axis in _layout.storage_order(view.strides) if view.strides[axis])
+        view, order = _layout.permute(view, [next(moving) if s else k for k, s in enumerate(view.strides)]), "C"
     view = transposed(view) if is_fortran_order(view, order) else view
     return reshape(view, view.size, copy_=always_copy or not _layout.is_dense(view))
 

@@ -86,6 +86,19 @@ def test_bitarrays(rng, endian):
     assert peak_of(lambda: pk.asarray(large)) < 1.1 * large.nbytes
 
 
+def test_lists_of_bitarrays_are_rows_of_bits(rng):
+    bitarray = pytest.importorskip("bitarray").bitarray
+    values = rng.random((2, 3, 13)) < 0.5
+    rows = [[bitarray(row.tolist(), endian=("big", "little")[k % 2]) for k, row in enumerate(two)] for two in values]
+    assert_packed(pk.asarray(rows), values, pk.bool_)
+    assert_packed(pk.asarray(tuple(rows[0][1:]), pk.uint2), values[0, 1:], pk.uint2)
+    assert_packed(pk.asarray([rows[0][0]]), values[0, :1], pk.bool_)
+    assert pk.asarray([bitarray(), bitarray()]).shape == (2, 0)
+    for ragged in ([bitarray("1"), bitarray("10")], [bitarray("1"), 1], [rows[0], rows[1][:2]]):
+        with pytest.raises(ValueError, match="differ in length"):
+            pk.asarray(ragged)
+
+
 def test_arrow_bools(rng):
     pa = pytest.importorskip("pyarrow")
     values = rng.random(1100) < 0.5
@@ -201,3 +214,15 @@ def test_xarray_prints_and_writes_through():
     x[{"row": 1, "column": [0, 2]}] = 3
     assert a.tolist() == [[0, 0, 0], [3, 0, 3]]
     assert "dtype=uint2" in repr(x)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_array_inside_xarray_or_dask_keeps_its_dtype(tmp_path, chunked):
+    x = pytest.importorskip("xarray").DataArray(pk.asarray([7, -8, 1], pk.int4))
+    if chunked:
+        pytest.importorskip("dask.array")
+        x = x.chunk(2)
+    for wrapper in (x, x.variable, x.data):
+        pk.save(tmp_path / "x", wrapper)
+        for packed in (pk.asarray(wrapper), pk.load(tmp_path / "x")):
+            assert_packed(packed, [7, -8, 1], pk.int4)

@@ -7,23 +7,28 @@ NumPy arrays, and need nothing.
 from __future__ import annotations
 
 import sys
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
 
-from packedarray_kernels.view import Element, View
+from packedarray_kernels.view import Element, Shape, View
 
 from .._device import allocate
+from .._dtypes import DType
+from .._layout import MAX_AXES, dense_strides
 
 _BOOL = Element("b", 1)
 
 
 def adopt(x: Any) -> Any:
-    """A packed copy of a bitarray or of Arrow bools, the NumPy array of a CPU tensor, or else ``x`` itself."""
-    if isinstance(x, np.ndarray | int):
+    """A view of packed values, the NumPy array of a CPU tensor, or else ``x`` itself."""
+    if isinstance(x, np.ndarray | int | View):
         return x
-    if (bitarray := sys.modules.get("bitarray")) and isinstance(x, bitarray.bitarray):
-        return _from_bitarray(bitarray, x)
+    if (bitarray := sys.modules.get("bitarray")) and isinstance(_first_leaf(x), bitarray.bitarray):
+        return _from_bitarrays(bitarray, x)
+    if isinstance(getattr(x, "dtype", None), DType):
+        return _from_wrapper(x)
     if (pyarrow := sys.modules.get("pyarrow")) and isinstance(x, pyarrow.Array | pyarrow.ChunkedArray):
         return _from_arrow(pyarrow, x)
     if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor) and x.is_cpu:
@@ -46,11 +51,43 @@ def _with_clean_padding(view: View) -> View:
     return view
 
 
-def _from_bitarray(bitarray: Any, bits: Any) -> View:
+def _first_leaf(x: Any) -> Any:
+    for _ in range(MAX_AXES):  # A list can contain itself.
+        if not (isinstance(x, list | tuple) and x):
+            break
+        x = x[0]
+    return x
+
+
+def _from_bitarrays(bitarray: Any, nested: Any) -> View:
+    """One bitarray, or lists of them. NumPy would take each one's bytes for its values."""
+    shape: Shape = ()
+    rows = [nested]
+    while True:
+        if len({len(row) if isinstance(row, Sized) else None for row in rows}) > 1:
+            raise ValueError("the bitarrays, or the lists of them, differ in length: pad them to one length")
+        shape += (len(rows[0]),)
+        if isinstance(rows[0], bitarray.bitarray):
+            break
+        rows = [item for row in rows for item in row]
+    bits = rows[0]
+    if len(rows) > 1:
+        bits = bitarray.bitarray(endian=bits.endian)
+        for row in rows:
+            bits.extend(row)
     view = _copy_of_bits(bits, len(bits))
     if bits.endian == "big":
         bitarray.bitarray(buffer=view.data.view(np.uint8)).bytereverse()
-    return _with_clean_padding(view)
+    return _with_clean_padding(view).with_layout(shape, dense_strides(shape, 1), 0)
+
+
+def _from_wrapper(x: Any) -> Any:
+    """The packed array inside one of xarray's or Dask's."""
+    if (xarray := sys.modules.get("xarray")) and isinstance(x, xarray.DataArray | xarray.Variable):
+        x = x.data
+    if (dask_array := sys.modules.get("dask.array")) and isinstance(x, dask_array.Array):
+        x = x.compute()
+    return getattr(x, "_view", x)
 
 
 def _from_arrow(pyarrow: Any, array: Any) -> Any:

@@ -11,12 +11,12 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 
 from packedarray._dtypes import DTypeLike, element_of
+from packedarray._layout import MAX_AXES
 
 from ._checks import WIDTHS, integer
 
 Extent: TypeAlias = int | None
 
-_MAX_AXES = 64
 _UNSIGNED = range(2**63)
 _SIGNED = range(-(2**63), 2**63)
 
@@ -82,9 +82,9 @@ class Layout:
 
 def _per_axis(option: str, given: Any, allowed: range) -> tuple[Extent, ...]:
     single = not isinstance(given, Iterable) or (isinstance(given, np.ndarray) and given.ndim == 0)
-    numbers = [given] if single else list(islice(given, _MAX_AXES + 1))
-    if len(numbers) > _MAX_AXES:
-        raise ValueError(f"{option} has more than {_MAX_AXES} axes, the most that an array has: merge some")
+    numbers = [given] if single else list(islice(given, MAX_AXES + 1))
+    if len(numbers) > MAX_AXES:
+        raise ValueError(f"{option} has more than {MAX_AXES} axes, the most that an array has: merge some")
     return tuple(None if number is None else integer(option, number, allowed) for number in numbers)
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import packedarray as pk
-from packedarray import PackedArray
+from packedarray._array import PackedArray, wrap
+from packedarray._ops import foreign
 
 from ._kernel_interface import (
     DYNAMIC_NUMBERS,
@@ -140,7 +141,9 @@ def _fits(expected: Layout, actual: Layout, bits: int) -> bool:
 
 
 def _integers(name: str, given: ArrayLike, kinds: str) -> NDArray[Any]:
-    array = np.asarray(given)
+    array = np.asarray(wrap(foreign.adopt(given)))
+    if array.dtype.kind not in "iub" and np.can_cast(array.dtype, np.int64):  # The integers of ml_dtypes.
+        array = array.astype(np.int64)
     if array.size and array.dtype.kind not in kinds:
         raise TypeError(f"{name} must be integers of at most 64 bits, not {array.dtype}: convert them first")
     return array

@@ -61,6 +61,12 @@ def test_values_wrap_and_any_non_zero_is_true():
     assert run("pack", pk.zeros(3, pk.bool_), values=[2, 0, 2**40]).unpack().tolist() == [True, False, True]
 
 
+def test_values_from_other_libraries():
+    bits, int4 = pytest.importorskip("bitarray").bitarray("011"), pytest.importorskip("ml_dtypes").int4
+    assert run("pack", pk.zeros(3, pk.bool_), values=bits).tolist() == [False, True, True]
+    assert run("scatter", pk.zeros(3, pk.int4), np.array([2, 0], int4), np.array([-8, 7], int4)).tolist() == [7, 0, -8]
+
+
 def test_other_bytes_in_the_same_words_are_left_alone():
     data = bytearray(b"\xff" * 9)
     array = pk.frombuffer(memoryview(data)[1:6], pk.uint4, 9)

@@ -205,8 +205,10 @@ def test_saving_keeps_links_and_permissions(path):
 
 
 def test_paths_that_cannot_be_saved_to(path):
-    with pytest.raises(FileNotFoundError, match="my données"):
-        pk.save(path / "a", pk.ones(1))
+    for missing in (str(path / "a"), f"{path}{os.sep}"):
+        with pytest.raises(FileNotFoundError) as raised:
+            pk.save(missing, pk.ones(1))
+        assert raised.value.filename == missing
     with pytest.raises(IsADirectoryError):
         pk.save(path.parent, pk.ones(1))
     with pytest.raises(TypeError, match="PathLike"):
@@ -227,6 +229,7 @@ def test_paths_that_cannot_be_saved_to(path):
         ({"a": np.array(["x"], np.dtypes.StringDType())}, TypeError, "fixed-width text"),
         ({"a": np.ma.masked_less([1, 2], 2)}, TypeError, "masked"),
         ([pk.ones(2), pk.ones(2)], TypeError, "dict"),
+        ({"a": [[pk.ones(2)]]}, TypeError, "'a', a sequence of packed arrays"),
         ({3: pk.ones(1)}, TypeError, "keys must be str"),
         ({"k" * 70_000: pk.ones(1)}, ValueError, "65535"),
     ],

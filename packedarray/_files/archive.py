@@ -128,9 +128,13 @@ def replacing(path: str) -> Iterator[io.BufferedWriter]:
     exists = os.path.exists(target)
     if exists and not (os.path.isfile(target) or os.path.isdir(target)):
         raise ValueError(f"{path!r} is a device or a pipe, which cannot be replaced: save to a regular file")
-    if exists:
+    if exists or not os.path.basename(path):
         open(path, "r+b").close()  # A rename would replace even a file that may not be written.
-    with tempfile.TemporaryDirectory(prefix=".packedarray-", dir=os.path.dirname(target)) as folder:
+    try:
+        beside = tempfile.TemporaryDirectory(prefix=".packedarray-", dir=os.path.dirname(target))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    with beside as folder:
         with open(os.path.join(folder, "partial"), "wb") as file:
             yield file
             file.flush()

@@ -58,7 +58,7 @@ def _checked(key: str | None, given: Any) -> tuple[Entry, blocks.Array]:
     if isinstance(array, View):
         return Entry(key, member, BY_ELEMENT[array.element], array.shape), array
     what = "the array" if key is None else repr(key)
-    if isinstance(array, list | tuple) and any(isinstance(item, Holder) for item in array):
+    if _lists_packed_arrays(array):
         raise TypeError(f"cannot save {what}, a sequence of packed arrays: give each its own key in a dict")
     if hasattr(array, "mask") and isinstance(array, np.ndarray):
         raise TypeError(f"cannot save {what}, a masked array: save its data and its mask under two keys")
@@ -69,6 +69,10 @@ def _checked(key: str | None, given: Any) -> tuple[Entry, blocks.Array]:
             "so convert it to an array of numbers or of fixed-width text"
         )
     return Entry(key, member, array.dtype, array.shape), array
+
+
+def _lists_packed_arrays(x: Any) -> bool:
+    return isinstance(x, list | tuple) and any(isinstance(item, Holder) or _lists_packed_arrays(item) for item in x)
 
 
 def _as_npy(entry: Entry, array: blocks.Array) -> Iterator[Any]:

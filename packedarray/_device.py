@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -123,8 +123,10 @@ def to_cuda(view: View) -> View:
     return View(words, view.element, view.shape, view.strides, view.offset - first * WORD_BITS)
 
 
-def beside(views: Iterable[View], result: Any) -> Any:
-    """A reduction's result on the device of its operands. Scalars stay on the host."""
+def beside(views: Collection[View], result: Any) -> Any:
+    """A reduction's result, or a tuple of them, on the device of its operands. Scalars stay on the host."""
+    if type(result) is tuple:
+        return tuple(beside(views, part) for part in result)
     if isinstance(result, np.ndarray) and result.ndim and not all(map(on_host, views)):
         return cuda().upload(result)
     return result

@@ -71,3 +71,10 @@ def test_hamming_of_a_query_and_many_rows(name, length):
     distances = (rows.expected != query.expected).sum(-1)
     assert_holds(pk.hamming(rows.packed, query.packed), distances)
     assert pk.hamming(rows.packed[7], query.packed) == distances[7]
+
+
+def test_unique_values_and_their_counts_stay_on_the_device():
+    pair = Pair(pk.int4, 20)
+    results = (np.unique(array, return_counts=True) for array in (pair.packed, pair.expected))
+    for actual, expected in zip(*results, strict=True):
+        assert_holds(actual, expected)

@@ -10,9 +10,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from packedarray import compiler
-from packedarray.compiler._request import OPS
-
 # The options that go to the emitter as they are: each one's type, placeholder and help.
 _OPTIONS = {
     "store": (str, "HOW", "clear_set (default) or cas"),
@@ -31,7 +28,9 @@ _OPTIONS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("op", help=", ".join(OPS))
+    parser.add_argument(
+        "op", help="scatter, gather, pack, unpack, load, store, bitfield_insert, bitfield_sextract or bitfield_uextract"
+    )
     parser.add_argument("dtype", help="such as int4, uint12 or bool")
     parser.add_argument(
         "--target",
@@ -54,8 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from packedarray import compiler  # It loads LLVM, which the other commands should not wait for.
+
     options: dict[str, Any] = {option: getattr(arguments, option) for option in _OPTIONS}
-    options["layout"] = _layout(arguments)
+    if layout := _layout_numbers(arguments):
+        options["layout"] = compiler.Layout(*layout)
     path = Path(arguments.output)
     suffix = path.suffix.lower()
     if (arguments.target or ("llvm" if suffix == ".ll" else "spirv")) == "llvm":
@@ -70,14 +72,14 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _layout(arguments: argparse.Namespace) -> compiler.Layout | None:
+def _layout_numbers(arguments: argparse.Namespace) -> tuple[Any, ...] | None:
     if arguments.shape is None:
         if arguments.bit_strides or arguments.bit_offset:
             raise ValueError("--bit-strides and --bit-offset describe a layout: give its --shape too")
         return None
     strides = arguments.bit_strides and _numbers("--bit-strides", arguments.bit_strides)
     offset = _number("--bit-offset", arguments.bit_offset or "0")
-    return compiler.Layout(_numbers("--shape", arguments.shape), strides, offset)
+    return _numbers("--shape", arguments.shape), strides, offset
 
 
 def _numbers(flag: str, words: list[str]) -> list[int | None]:

@@ -8,7 +8,9 @@ import pytest
 
 from packedarray._cli import main
 from packedarray.compiler import Layout, emit_llvm, emit_spirv
+from packedarray.compiler._request import OPS
 from tests.compiler import tools
+from tests.support import run_python
 
 
 def emit(line, *more):
@@ -89,3 +91,16 @@ def test_a_failure_is_one_line_and_keeps_the_old_file(line, message, tmp_path, c
     (error,) = capsys.readouterr().err.splitlines()
     assert message in error
     assert path.read_bytes() == b"old"
+
+
+def test_the_help_names_every_op_without_loading_the_compiler():
+    printed = run_python(
+        """
+        import atexit, sys
+        from packedarray._cli import main
+        atexit.register(lambda: print("llvmlite" in sys.modules))
+        main(["emit", "--help"])
+        """
+    )
+    assert set(OPS) <= set(printed.replace(",", " ").split())
+    assert printed.endswith("False\n")

@@ -15,6 +15,7 @@ from packedarray_kernels.view import Shape, View
 
 from . import _device, _layout
 from ._dtypes import BY_ELEMENT, DType, DTypeLike, element_of
+from ._flags import Flags
 from ._hooks import Hooks
 from ._layout import ShapeLike
 from ._methods import Methods
@@ -23,46 +24,6 @@ from ._numpy import functions, ufuncs
 from ._numpy.fallback import substitute
 from ._ops import buffers, indexing, printing, repeats, single, transfer
 from ._ops.values import Holder, checked_overflow, unwrap
-
-
-class Flags:
-    """The ``flags`` of a packed array."""
-
-    __slots__ = ("_array",)
-
-    def __init__(self, array: PackedArray) -> None:
-        self._array = array
-
-    @property
-    def writeable(self) -> bool:
-        """Whether elements can be stored. Setting it affects this array, and views made from it afterwards."""
-        return self._array._view.writeable
-
-    @writeable.setter
-    def writeable(self, value: bool) -> None:
-        view = self._array._view
-        if value and not view.writeable and not (_device.on_host(view) and view.data.flags.writeable):
-            raise ValueError("cannot make this array writeable: its storage is read-only")
-        self._array._view = View(view.data, view.element, view.shape, view.strides, view.offset, bool(value))
-
-    @property
-    def c_contiguous(self) -> bool:
-        """Whether the elements follow one another in C order with no gaps."""
-        return _layout.is_dense(self._array._view)
-
-    @property
-    def f_contiguous(self) -> bool:
-        """The same, in Fortran order."""
-        return _layout.is_dense(transfer.transposed(self._array._view))
-
-    def __getitem__(self, name: str) -> bool:
-        try:
-            return bool(getattr(self, name.lower()))
-        except AttributeError:
-            raise KeyError(name) from None
-
-    def __repr__(self) -> str:
-        return "\n".join(f"  {name} : {self[name]}" for name in ("C_CONTIGUOUS", "F_CONTIGUOUS", "WRITEABLE"))
 
 
 class PackedArray(Methods, Hooks):

@@ -18,7 +18,7 @@ LAYERS = [
     ],
     ["packedarray._device"],
     ["packedarray._ops"],
-    ["packedarray._numpy", "packedarray._methods", "packedarray._hooks", "packedarray.atomic"],
+    ["packedarray._numpy", "packedarray._flags", "packedarray._methods", "packedarray._hooks", "packedarray.atomic"],
     ["packedarray._array"],
     ["packedarray._creation", "packedarray._functions", "packedarray._numba"],
     ["packedarray._files", "packedarray._dask", "packedarray._bench"],

@@ -27,7 +27,7 @@ class Backend(Protocol):
     def convert(self, target: View, source: View | Constant, overflow: Overflow) -> bool:
         """Pack, unpack, copy, fill or change width.
 
-        "raise" writes as "wrap" does, and gives False if some value did not fit.
+        "raise" writes as "wrap" does, and gives False if some value did not fit. A constant is of the target's type.
         """
 
     def fits(self, source: View, element: Element) -> bool:

@@ -16,29 +16,10 @@ from packedarray_kernels.view import View
 
 from .. import _device, _layout
 from .._dtypes import DType, packed_or_none
-from .._ops import assembling, choosing, counting, elementwise, reductions, statistics, transfer
-from .._ops.reductions import NOTHING
+from .._ops import assembling, choosing, counting, elementwise, reductions, transfer
+from .entries import arg_extreme, moment, on_packed, reduction, running, with_plain_options
 from .fallback import call_unpacked, substitute
 from .ufuncs import is_special_class, product, widened
-
-
-def _on_packed(implementation: Callable[..., Any]) -> Callable[..., Any]:
-    """An entry that needs its first argument to be the packed one."""
-
-    def entry(first: Any, *args: Any, **kwargs: Any) -> Any:
-        return implementation(first, *args, **kwargs) if isinstance(first, View) else NotImplemented
-
-    return entry
-
-
-def _with_plain_options(implementation: Callable[..., Any]) -> Callable[..., Any]:
-    """The same, where the other arguments are settings, to be unpacked if they are packed."""
-
-    def entry(view: View, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = substitute((args, kwargs), View, transfer.unpack)
-        return implementation(view, *args, **kwargs)
-
-    return _on_packed(entry)
 
 
 def _as_views(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,7 +31,7 @@ def _as_views(function: Callable[..., Any]) -> Callable[..., Any]:
             return NotImplemented  # Scalars, which have lost their places.
         return substitute(result, np.ndarray, functools.partial(_layout.from_stand_in, view))
 
-    return _with_plain_options(entry)
+    return with_plain_options(entry)
 
 
 def _at_least(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,7 +83,7 @@ def _like(value: int) -> Callable[..., Any]:
     ) -> Any:
         return _full_like(view, value, dtype, order, shape=shape, device=device)
 
-    return _on_packed(entry)
+    return on_packed(entry)
 
 
 def _full_like(
@@ -122,75 +103,6 @@ def _full_like(
     place = _device.device_of(view) if device is None else _device.checked_device(device)
     made = transfer.full(shape, fill_value, packed._element if packed else view.element, place)
     return transfer.copy(made, "F") if order == "F" else made
-
-
-def _reduction(ufunc: np.ufunc) -> Callable[..., Any]:
-    def entry(
-        view: View,
-        axis: Any = None,
-        dtype: Any = None,
-        out: Any = None,
-        keepdims: Any = False,
-        initial: Any = NOTHING,
-        where: Any = True,
-    ) -> Any:
-        return reductions.reduce(ufunc, view, axis, dtype, out, keepdims, initial, where)
-
-    return _on_packed(entry)
-
-
-def _extreme(ufunc: np.ufunc, dtype: Any = None) -> Callable[..., Any]:
-    def entry(
-        view: View,
-        axis: Any = None,
-        out: Any = None,
-        keepdims: Any = False,
-        initial: Any = NOTHING,
-        where: Any = True,
-    ) -> Any:
-        return reductions.reduce(ufunc, view, axis, dtype, out, keepdims, initial, where)
-
-    return _on_packed(entry)
-
-
-def _arg_extreme(greatest: bool) -> Callable[..., Any]:
-    def entry(view: View, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
-        return statistics.arg_extreme(view, greatest, axis, out, keepdims)
-
-    return _on_packed(entry)
-
-
-def _mean(
-    view: View,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: Any = False,
-    *,
-    where: Any = True,
-) -> Any:
-    return statistics.moment(view, "mean", axis, dtype, out, keepdims, where)
-
-
-def _spread(order: str) -> Callable[..., Any]:
-    def entry(
-        view: View, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: Any = False,
-        *, where: Any = True, mean: Any = None, correction: Any = None,
-    ) -> Any:  # fmt: skip
-        if correction is not None and ddof:
-            raise ValueError("ddof and correction can't be provided simultaneously.")
-        return statistics.moment(
-            view, order, axis, dtype, out, keepdims, where, correction or ddof, substitute(mean, View, transfer.unpack)
-        )
-
-    return _on_packed(entry)
-
-
-def _running(ufunc: np.ufunc) -> Callable[..., Any]:
-    def entry(view: View, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
-        return reductions.accumulate(ufunc, view, axis, dtype, out)
-
-    return _on_packed(entry)
 
 
 def _where(condition: Any, *choices: Any) -> Any:
@@ -329,9 +241,9 @@ TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     np.atleast_2d: _at_least(np.atleast_2d),
     np.atleast_3d: _at_least(np.atleast_3d),
     np.broadcast_arrays: _broadcast_arrays,
-    np.ravel: _on_packed(transfer.ravel),
+    np.ravel: on_packed(transfer.ravel),
     np.real: lambda view: view,
-    np.reshape: _on_packed(_reshape),
+    np.reshape: on_packed(_reshape),
     # New packed arrays.
     np.append: _append,
     np.astype: _astype,
@@ -341,46 +253,46 @@ TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     np.copy: _copy,
     np.dstack: _stacking(np.atleast_3d, 2),
     np.empty_like: _like(0),
-    np.full_like: _on_packed(_full_like),
+    np.full_like: on_packed(_full_like),
     np.hstack: _stacking(np.atleast_1d, 1),
     np.ones_like: _like(1),
-    np.pad: _with_plain_options(_pad),
-    np.repeat: _on_packed(assembling.repeat),
-    np.roll: _with_plain_options(assembling.roll),
+    np.pad: with_plain_options(_pad),
+    np.repeat: on_packed(assembling.repeat),
+    np.roll: with_plain_options(assembling.roll),
     np.sort: _sort,
     np.stack: assembling.stack,
-    np.take: _on_packed(assembling.take),
-    np.tile: _with_plain_options(assembling.tile),
+    np.take: on_packed(assembling.take),
+    np.tile: with_plain_options(assembling.tile),
     np.vstack: _stacking(np.atleast_2d, 0),
     np.where: _where,
     np.zeros_like: _like(0),
     # Writes.
     np.copyto: _copyto,
-    np.put: _on_packed(_put),
+    np.put: on_packed(_put),
     # Ordinary results, from the packed form.
-    np.all: _extreme(np.logical_and, np.bool_),
-    np.amax: _extreme(np.maximum),
-    np.amin: _extreme(np.minimum),
-    np.any: _extreme(np.logical_or, np.bool_),
-    np.argmax: _arg_extreme(True),
-    np.argmin: _arg_extreme(False),
+    np.all: reduction(np.all, np.logical_and, dtype=np.bool_),
+    np.amax: reduction(np.amax, np.maximum),
+    np.amin: reduction(np.amin, np.minimum),
+    np.any: reduction(np.any, np.logical_or, dtype=np.bool_),
+    np.argmax: arg_extreme(np.argmax),
+    np.argmin: arg_extreme(np.argmin),
     np.argwhere: _argwhere,
     np.array_equal: _array_equal,
-    np.bincount: _on_packed(_bincount),
+    np.bincount: on_packed(_bincount),
     np.count_nonzero: reductions.count_nonzero,
-    np.cumprod: _running(np.multiply),
-    np.cumsum: _running(np.add),
+    np.cumprod: running(np.cumprod, np.multiply),
+    np.cumsum: running(np.cumsum, np.add),
     np.dot: _dot,
     np.flatnonzero: counting.flat_nonzero,
-    np.max: _extreme(np.maximum),
-    np.mean: _on_packed(_mean),
-    np.min: _extreme(np.minimum),
+    np.max: reduction(np.max, np.maximum),
+    np.mean: moment(np.mean),
+    np.min: reduction(np.min, np.minimum),
     np.nonzero: counting.nonzero,
-    np.prod: _reduction(np.multiply),
-    np.std: _spread("std"),
-    np.sum: _reduction(np.add),
+    np.prod: reduction(np.prod, np.multiply),
+    np.std: moment(np.std),
+    np.sum: reduction(np.sum, np.add),
     np.unique: _unique,
-    np.var: _spread("var"),
+    np.var: moment(np.var),
     # Facts about an array.
     np.can_cast: _on_types(np.can_cast),
     np.iscomplexobj: _on_types(np.iscomplexobj),

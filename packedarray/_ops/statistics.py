@@ -96,11 +96,11 @@ def _counts(shape: Shape, axes: Shape, mask: Any) -> Any:
 def moment(
     view: View,
     order: str,
-    axis: Any,
-    dtype: Any,
-    out: Any,
-    keepdims: bool,
-    where: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    where: Any = True,
     ddof: float = 0,
     mean: Any = None,
 ) -> Any:

@@ -1,5 +1,6 @@
 """Dask arrays of packed chunks. The oracle is the same expression on a PackedArray in memory."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -33,6 +34,16 @@ a + a
 a * b - 1
 -a
 np.add(a, a)
+np.add(a, a, dtype="int16") * 100
+np.multiply(a, packed, dtype=float)
+np.less(a, b, dtype=bool)
+np.add(a, a, out=a.astype("int16")) * 100
+np.add(a, b, out=a.copy()) * 3
+np.add(a, a, out=a.copy(), where=b > 7) * 3
+a.sum(0, dtype=pk.int3)
+np.nansum(a, dtype=pk.int3)
+(a | 1).prod(1, pk.int3)
+a.cumsum(0, dtype=pk.int3)
 np.maximum(a, b)
 a > b
 (a > 0) & (b > 1)
@@ -73,6 +84,13 @@ a @ b.T
 a.dot(plain.T)
 packed @ a.T
 np.dot(a[0], b[0])
+np.dot(a[None], a.T)
+np.dot(a, np.stack([a.T, b.T]))
+np.dot(a[0], np.stack([a.T, a.T]))
+(a > 0) @ (b > 5).T
+(a > 0).dot(plain.T > 0)
+a[b[0] & 3]
+np.digitize(a, [0, 3])
 np.diff(a)
 np.gradient(a, axis=0)
 np.outer(a[0], b[0])
@@ -139,11 +157,15 @@ def test_assignment_keeps_the_dtype_or_raises(a, d):
         array[2:7, 1] = -8
         array[array > 5] = 1
     assert_agrees(d, a)
-    for key in (0, d < 0):
+    # As int8, 260 would be 4.
+    for key, value in itertools.product((0, d < 0), (100, 260, np.array(260), da.full((), 260))):
         changed = d.copy()
-        changed[key] = 100
-        with pytest.raises(OverflowError, match="100"):
+        changed[key] = value
+        with pytest.raises(OverflowError, match=f"{int(value)} is out of range for int4"):
             changed.compute()
+    d[1], d[2], d[3] = a[0], d[4] + d[5], [2.5] * 9
+    a[1], a[2], a[3] = a[0], a[4] + a[5], [2.5] * 9
+    assert_agrees(d, a)
 
 
 def test_what_would_be_wrong_raises(d):
@@ -151,6 +173,8 @@ def test_what_would_be_wrong_raises(d):
         (d + d).view("uint8")
     with pytest.raises(OverflowError, match="100"):
         (d + 100).compute()
+    with pytest.raises(TypeError, match="float64 results in an out of int4"):
+        np.divide(d, 2, out=d.copy())
     with pytest.raises(TypeError, match="safe"):
         d.astype(pk.int2, casting="safe")
 

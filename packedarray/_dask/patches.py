@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import dask.array as da
 import numpy as np
-from dask.array.core import Array, load_store_chunk
+from dask.array.core import Array, elemwise, handle_out, load_store_chunk
 
 from .._array import PackedArray
 from .._creation import asarray
@@ -51,9 +51,11 @@ def _view(original: Any, self: Any, *args: Any, **options: Any) -> Any:
 
 
 def _setitem(original: Any, self: Any, key: Any, value: Any) -> None:
-    """Assignment through a mask is `where`, whose result may be wider than its target."""
     dtype = self.dtype
+    if isinstance(dtype, DType) and not np.ma.isMaskedArray(value):
+        value = converted(da.asarray(value), asarray, dtype)  # Dask's own cast to the unpacked dtype would wrap.
     original(self, key, value)
+    # Assignment through a mask is `where`, whose result may be wider than its target.
     if isinstance(dtype, DType) and self.dtype is not dtype:
         packed = converted(self, asarray, dtype)
         self._meta, self.dask, self._name = packed._meta, packed.dask, packed.name
@@ -108,11 +110,51 @@ def _norm(original: Any, x: Any, *args: Any, **options: Any) -> Any:
     return original(unpacked(x, np.float64), *args, **options)
 
 
+def _elemwise(original: Any, op: Any, *args: Any, dtype: Any = None, **options: Any) -> Any:
+    """Dask would apply a ufunc's ``dtype`` to its result, which has wrapped at the packed width by then."""
+    if dtype is not None and isinstance(op, np.ufunc) and any(map(is_packed, args)):
+        op, dtype = functools.partial(op, dtype=dtype), None
+    return original(op, *args, dtype=dtype, **options)
+
+
+def _handle_out(original: Any, out: Any, result: Any) -> Any:
+    """Dask gives ``out`` the dtype of the result, and so the width at which later arithmetic wraps."""
+    target = out[0] if isinstance(out, tuple) and out else out
+    if isinstance(target, Array) and (is_packed(target) or is_packed(result)):
+        if not np.can_cast(result.dtype, target.dtype, "same_kind"):
+            raise TypeError(f"cannot store {result.dtype} results in an out of {target.dtype}: convert them first")
+        packs = is_packed(target)
+        result = converted(result, asarray, target.dtype, overflow="wrap") if packs else unpacked(result, target.dtype)
+    return original(out, result)
+
+
+def _accumulating(original: Any, *args: Any, **options: Any) -> Any:
+    """With a packed ``dtype``, only the totals within a chunk would wrap at its width."""
+    call = inspect.signature(original).bind(*args, **options)
+    dtype = call.arguments.get("dtype")
+    if not (isinstance(dtype, DType) and is_packed(call.args[0])):
+        return original(*args, **options)
+    out, call.arguments["dtype"] = call.arguments.pop("out", None), dtype.dtype
+    return handle_out(out, unpacked(converted(original(**call.arguments), asarray, dtype, overflow="wrap")))
+
+
+def _matmul(original: Any, a: Any, b: Any) -> Any:
+    """Dask adds up the products of chunks, which would count them where they are bools."""
+    product = original(a, b)
+    logical = (is_packed(a) or is_packed(b)) and all(da.asanyarray(x).dtype.kind == "b" for x in (a, b))
+    return product.astype(bool) if logical else product
+
+
 def _dot(original: Any, *args: Any, **options: Any) -> Any:
-    """As for a PackedArray, products of vectors and matrices are those of `@`, which widens."""
+    """As for a PackedArray, products are those of `@`, which widens."""
     a, b = inspect.signature(original).bind(*args, **options).args
-    widens = (is_packed(a) or is_packed(b)) and {np.ndim(a), np.ndim(b)} <= {1, 2}
-    return da.matmul(a, b) if widens else original(a, b)
+    if not (is_packed(a) or is_packed(b)) or 0 in (np.ndim(a), np.ndim(b)):
+        return original(a, b)
+    if np.ndim(b) <= 2:
+        return da.matmul(a, b)
+    # Each row of `a` meets each matrix of `b`.
+    rows = da.asanyarray(a)[(..., *[None] * (np.ndim(b) - 1), slice(None))]
+    return da.matmul(rows, b)[..., 0, :]
 
 
 def _trampoline(*args: Any, _replacement: Any, **options: Any) -> Any:
@@ -141,9 +183,15 @@ def install() -> None:
     _patch(Array.view, _view)
     _patch(Array.__setitem__, _setitem)
     _patch(Array.map_blocks, _map_blocks)
+    _patch(elemwise, _elemwise)
+    _patch(handle_out, _handle_out)
+    _patch(da.matmul, _matmul)
     _patch(Array.dot, _dot)
     _patch(da.dot, _dot)
     _patch(da.linalg.norm, _norm)
+    for name in ("sum", "prod", "cumsum", "cumprod"):
+        _patch(getattr(da, name), _accumulating)
+        _patch(getattr(da, f"nan{name}"), _accumulating)
     # Dask builds these from operators, which would wrap at the packed width. NumPy's own unpack first.
     for function in (da.average, da.diff, da.ediff1d, da.gradient, da.outer, da.percentile):
         _patch(function, _unpacking)

@@ -76,6 +76,9 @@ def test_results_name_their_stream():
     [
         ({"typestr": "<c8", "shape": (1,)}, TypeError, "c8"),
         ({"typestr": ">i2"}, TypeError, "native"),
+        ({"typestr": "<V2"}, TypeError, "float32"),
+        ({"typestr": "<f1"}, TypeError, "float32"),
+        ({"typestr": "<f16", "shape": (0,)}, TypeError, "float32"),
         ({"mask": object()}, TypeError, "masked"),
         ({"strides": (3,)}, ValueError, "not aligned to 2 bytes"),
     ],

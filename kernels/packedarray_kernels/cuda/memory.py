@@ -16,6 +16,8 @@ from ..view import WORD_BITS, Element, Shape, View
 from .runtime import STREAM, allocate, current_gpu, driver, require
 from .streams import in_turn
 
+_KERNEL_TYPES = {"b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"}
+
 
 def address(data: Any) -> int:
     """The address of the byte that a view's offset counts from."""
@@ -86,11 +88,9 @@ def view_of(array: Any) -> View:
     """The elements of anything with ``__cuda_array_interface__``, in place."""
     require()
     interface = array.__cuda_array_interface__
-    dtype, shape = np.dtype(interface["typestr"]), tuple(map(int, interface["shape"]))
+    dtype, shape = _dtype_of(interface["typestr"]), tuple(map(int, interface["shape"]))
     strides = interface.get("strides") or _dense_strides(shape, dtype.itemsize)
     pointer, read_only = interface["data"]
-    if dtype.kind not in "biuf" or not dtype.isnative:
-        raise TypeError(f"a device array of {dtype.str} cannot be used: convert it to native bools, integers or floats")
     if interface.get("mask") is not None:
         raise TypeError("a masked device array cannot be used: fill its masked elements first")
     if math.gcd(pointer, *strides) % dtype.itemsize:
@@ -102,6 +102,16 @@ def view_of(array: Any) -> View:
         _check_device(pointer)
     element = Element(dtype.kind, 8 * dtype.itemsize)
     return View(array, element, shape, tuple(8 * int(stride) for stride in strides), 0, not read_only)
+
+
+def _dtype_of(typestr: str) -> np.dtype[Any]:
+    if typestr[1:] not in _KERNEL_TYPES or not np.dtype(typestr).isnative:
+        # The interface has no names for bfloat16 and its kin, which come as void or as floats of one byte.
+        raise TypeError(
+            f"a device array of {typestr} cannot be used: kernels take native bools, integers, float16, float32 "
+            "and float64, so convert to one of those"
+        )
+    return np.dtype(typestr)
 
 
 def _check_device(pointer: int) -> None:

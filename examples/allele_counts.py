@@ -31,7 +31,7 @@ def open_bed(path: Path) -> pk.PackedArray:
 
 
 def count_lines(path: Path) -> int:
-    with path.open("rb") as file:
+    with path.open(encoding="latin-1") as file:
         return sum(1 for line in file if line.strip())
 
 

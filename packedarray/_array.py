@@ -391,10 +391,7 @@ def _on_views(dispatch: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         holders[array._view] = array
         return array._view
 
-    unwrapped = substitute((args, kwargs), Holder, note)
-    if not holders:
-        raise TypeError("NumPy found a packed array inside a container that cannot be searched: pass a list or a tuple")
-    result = dispatch(*unwrapped)
+    result = dispatch(*substitute((args, kwargs), Holder, note))
     if kwargs.get("out") is None and not any(result is given for given in args):
         result = _device.beside(holders, result)
     return substitute(result, View, lambda view: holders[view] if view in holders else wrap(view))

@@ -226,3 +226,10 @@ def test_an_array_inside_xarray_or_dask_keeps_its_dtype(tmp_path, chunked):
         pk.save(tmp_path / "x", wrapper)
         for packed in (pk.asarray(wrapper), pk.load(tmp_path / "x")):
             assert_packed(packed, [7, -8, 1], pk.int4)
+
+
+def test_a_bitarray_is_an_operand_like_any_other():
+    bits = pytest.importorskip("bitarray").bitarray("101")
+    a = pk.asarray([True, False, True])
+    assert (pk.hamming(a, bits), pk.hamming(bits, ~a), np.array_equal(a, bits), a @ bits) == (0, 3, True, True)
+    assert np.concatenate([a, bits]).tolist() == np.stack([a, bits]).ravel().tolist() == [True, False, True] * 2

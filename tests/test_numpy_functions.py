@@ -209,6 +209,8 @@ def test_new_arrays_refuse_values_that_do_not_fit():
     "call",
     [
         lambda x: np.unstack(x),
+        lambda x: np.asarray([1], like=x),
+        lambda x: np.take(x[:0].reshape(0, 0), [1], axis=1).shape,
         lambda x: np.roll(x, x[0, ...]),
         lambda x: np.tile(x, x[:1]),
         lambda x: np.pad(x, 1, constant_values=x[0, ...]),

@@ -49,13 +49,13 @@ def as_sequence(arrays: Any) -> list[Any]:
     """The arrays to join. One packed array stands for its rows."""
     if isinstance(arrays, View):
         return [_layout.basic_index(arrays, (k,)) for k in range(len(_layout.stand_in(arrays)))]
-    return [unwrap(array) for array in arrays]
+    return [elementwise.as_operand(unwrap(array)) for array in arrays]
 
 
 def concatenate(
     arrays: Sequence[Any], axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Any:
-    parts = [x if isinstance(x, View) else np.asarray(elementwise.as_operand(x)) for x in as_sequence(arrays)]
+    parts = [elementwise.as_typed(x) for x in as_sequence(arrays)]
     packed = packed_or_none(dtype)
     elementwise.check_outs([out])
     probes = [elementwise.probe(part) for part in parts]
@@ -253,7 +253,9 @@ def take(view: View, indices: Any, axis: Any = None, out: Any = None, mode: str 
             else indexing.get(view, (*[slice(None)] * k, numbers, ...))
         )
 
-    if mode == "raise" and not scatter.is_mask(index):
+    if 0 in before:
+        result = _like(view, before + index.shape + after)
+    elif mode == "raise" and not scatter.is_mask(index):
         result = taken(index)
     else:
         result = _like(view, before + index.shape + after)

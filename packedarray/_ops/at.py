@@ -22,7 +22,7 @@ from .values import extremes, require_writeable
 def at(ufunc: np.ufunc, view: View, key: Any, *operands: Any) -> None:
     require_writeable(view)
     require_host("ufunc.at", view, *operands)
-    others = [x if isinstance(x, View) else np.asarray(elementwise.as_operand(x)) for x in operands]
+    others = [elementwise.as_typed(x) for x in operands]
     ufunc.at(elementwise.probe(view), [], *map(elementwise.probe, others))
     items = parse(key)
     if not any(map(is_array, items)):

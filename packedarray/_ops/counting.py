@@ -69,10 +69,13 @@ def hamming(a: Any, b: Any) -> Any:
 
 def _beside(x: Any, other: Any) -> Any:
     """A small ordinary array in the other operand's packed type, if that holds it, so one kernel takes both."""
-    if isinstance(x, View):
-        return x
-    array = np.asarray(elementwise.as_operand(x))
-    if isinstance(other, View) and array.dtype.kind in "iub" and 0 < array.size <= 1 << 20:
+    array = elementwise.as_typed(x)
+    if (
+        isinstance(other, View)
+        and isinstance(array, np.ndarray)
+        and array.dtype.kind in "iub"
+        and 0 < array.size <= 1 << 20
+    ):
         low, high = extremes(array)
         if other.element.min <= low and high <= other.element.max:
             return transfer.pack(array, other.element, device=device_of(other))
@@ -81,7 +84,7 @@ def _beside(x: Any, other: Any) -> Any:
 
 def array_equal(a: Any, b: Any) -> bool:
     try:
-        a, b = (x if isinstance(x, View) else np.asarray(elementwise.as_operand(x)) for x in (a, b))
+        a, b = (elementwise.as_typed(x) for x in (a, b))
     except ValueError:  # A ragged list.
         return False
     if a.shape != b.shape or any(elementwise.probe(x).dtype.kind in "SUTM" for x in (a, b)):

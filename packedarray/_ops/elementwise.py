@@ -56,6 +56,12 @@ def as_operand(x: Any) -> Any:
     return x if isinstance(x, View) else np.asarray(x)
 
 
+def as_typed(x: Any) -> Array:
+    """An operand as an array, even if it is a Python scalar."""
+    operand = as_operand(x)
+    return operand if isinstance(operand, View) else np.asarray(operand)
+
+
 def probe(x: Any) -> Any:
     """An operand with no elements. NumPy gives the same types and errors for it as for the real one."""
     if is_weak(x) or x is None:
@@ -310,6 +316,6 @@ def _deliver(target: Array, values: NDArray[Any], wanted: ResultType, mask: Any,
 
 
 def outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
-    first, second = (x if isinstance(x, View) else np.asarray(x) for x in (a, b))
+    first, second = as_typed(a), as_typed(b)
     key = (..., *[None] * second.ndim)
     return call(ufunc, _layout.basic_index(first, key) if isinstance(first, View) else first[key], second, **options)

@@ -14,7 +14,7 @@ from packedarray_kernels.view import View
 from .. import _layout
 from .._device import cpu, require_host
 from .._layout import Region
-from . import blocks, elementwise, foreign, transfer
+from . import blocks, elementwise, transfer
 from .blocks import Array, Grid
 from .values import extremes
 
@@ -48,7 +48,7 @@ def _group_table(name: str, table: Any, shape: tuple[int, ...]) -> Any:
     """Scales or zero points as (rows, groups)."""
     if table is None:
         return None
-    array = table if isinstance(table, View) else np.asarray(table)
+    array = elementwise.as_typed(table)
     if len(shape) > 2:
         raise ValueError(f"{name} need a vector or a matrix on the left, not shape {shape}")
     rows = shape[0] if len(shape) == 2 else 1
@@ -65,7 +65,7 @@ def _group_table(name: str, table: Any, shape: tuple[int, ...]) -> Any:
 
 def matmul(left: Any, right: Any, scales: Any = None, zero_points: Any = None) -> Any:
     require_host("matmul", left, right, scales, zero_points)
-    a, b = (x if isinstance(x, View) else np.asarray(x) for x in map(foreign.adopt, (left, right)))
+    a, b = elementwise.as_typed(left), elementwise.as_typed(right)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         np.matmul(np.broadcast_to(0, a.shape), np.broadcast_to(0, b.shape))  # Raises NumPy's error.
     dtype = _result_dtype(a, b, [elementwise.as_operand(table) for table in (scales, zero_points) if table is not None])

@@ -166,11 +166,8 @@ def _reduce_in_order(ufunc: np.ufunc, view: View, axes: Shape, dtype: Any, start
     kept = view.size // (view.shape[axis] if axes else 1)
     for region in Grid(view.shape, max(1 << 17, 2 * kept + 4096), order):
         values = transfer.unpack(_layout.crop(view, region), dtype)
-        chosen = (
-            True
-            if mask is None
-            else np.asarray(blocks.with_scratch(lambda *a: blocks.read(*a).copy(), blocks.part(mask, region)))
-        )
+        chosen = True if mask is None else blocks.part(mask, region)
+        chosen = transfer.unpack(chosen) if isinstance(chosen, View) else chosen
         if carried is None:
             carried = ufunc.reduce(values, axes, dtype, keepdims=True, where=chosen, **start)
         elif mask is None:

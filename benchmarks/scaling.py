@@ -22,7 +22,7 @@ OPERATIONS = {
     "add": lambda a: np.add(a, a, out=a),
     "sum": np.sum,
     "floor_divide": lambda a: np.floor_divide(a, 3, out=a),
-    "argmax": np.argmax,
+    "argmax of rows": lambda a: a.reshape(-1, 1024).argmax(axis=1),
     "max of columns": lambda a: a.reshape(-1, 1024).max(axis=0),
 }
 

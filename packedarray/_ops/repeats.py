@@ -39,7 +39,8 @@ def binary(ufunc: np.ufunc, a: View, b: View | int, out: View | None = None) -> 
         _remember(key, ufunc, a, b, result, out)
         return result
     kernel, bit_count, element, shape, strides = known
-    out = out or View(new_words(bit_count), element, shape, strides)
+    if out is None:
+        out = View(new_words(bit_count), element, shape, strides)
     kernel(out.data, first, second)
     return out
 

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.core.registry import CPUDispatcher, cpu_target
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
@@ -45,6 +46,13 @@ def _unbox_address(numba_type: Any, array: Any, c: Any) -> Any:
     # PyArray_DATA: in NumPy's ABI the data pointer directly follows the object's header.
     field = c.builder.gep(c.builder.bitcast(array, BYTE_POINTER), [_INT64(object.__basicsize__)])
     return NativeValue(c.builder.load(c.builder.bitcast(field, BYTE_POINTER.as_pointer())))
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first load all that it can compile, which these kernels never use: 40% of a warm start."""
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
 
 
 def target() -> tuple[str, frozenset[str]]:
@@ -92,7 +100,7 @@ def kernel(emit: Emitter, *specialisation: Hashable, more_pointers: tuple[bool, 
     entry.__qualname__ = name
     dispatcher = CPUDispatcher(entry, targetoptions={"nopython": True, "nogil": True, "no_cfunc_wrapper": True})
     with contextlib.suppress(RuntimeError):  # No cache folder is writable.
-        dispatcher.enable_caching()
+        dispatcher._cache = _Cache(entry)
     pointers = [*run_time_pointers(emit), *more_pointers]
     signature = (types.Tuple([_ArrayAddress() if pointer else types.int64 for pointer in pointers]),)
     with contextlib.suppress(OSError):  # The kernel compiled, but the disk had no room to cache it.

@@ -16,7 +16,7 @@ from . import map_steps
 from .drivers import GROUP, chunk_length, map_driver
 from .jit import function_address
 from .staging import CLEAR, COPY, SET, STREAM, describe
-from .team import piece_length, shared_kernel
+from .team import leader, piece_length, shared_kernel
 
 # Less work than moving this many bytes is not worth another thread.
 THREAD_BYTES = 1 << 18
@@ -137,13 +137,18 @@ def apply(name: str, target: View, *sources: View | Constant) -> None:
 def prepare(name: str, target: View, first: View, second: View | Constant) -> Callable[[Any, Any, Any], None]:
     """`apply` as a function of the three operands' data, for arrays with the same layouts. It holds none."""
     call, state = _plan(name, target, (first, second))
-    size, least, driver = call.size, call.least, shared_kernel(map_driver)
-    head = state, *call.settings, NOTHING, -1
-    _, out_layout, out_offset, _, a_layout, a_offset, _, b_layout, b_offset = call.operands[:9]
+    size, least, driver, alone = call.size, call.least, shared_kernel(map_driver), leader(map_driver)
+    template = [NOTHING, 0, size, size, state, *call.settings, NOTHING, -1, *call.operands]
+    data_slots = slice(-12, -3, 3)
+    template[data_slots] = None, None, None
 
-    def run(out: Any, a: Any, b: Any) -> None:
-        arguments = *head, out, out_layout, out_offset, a, a_layout, a_offset, b, b_layout, b_offset, *ABSENT
-        driver(size, piece_length(size, least, 16 * GROUP), arguments)
+    def run(*data: Any) -> None:
+        arguments = template.copy()
+        arguments[data_slots] = data
+        if size < 2 * least:
+            alone(tuple(arguments))
+        else:
+            driver(size, piece_length(size, least, 16 * GROUP), tuple(arguments[4:]))
 
     return run
 

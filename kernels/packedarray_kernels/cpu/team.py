@@ -20,7 +20,7 @@ from llvmlite import ir
 
 from .. import threads
 from ..builder import Value
-from .jit import Emitter, call_address, define_function, kernel, run_time_pointers
+from .jit import Emitter, Kernel, call_address, define_function, kernel, run_time_pointers
 from .vectors import Pointer, VectorBuilder
 
 # The board's slots. The two counters have cache lines of their own.
@@ -127,11 +127,15 @@ def piece_length(size: int, least: int, multiple: int = 1) -> int:
     return -(-size // (pieces * multiple)) * multiple
 
 
+def leader(emit: Emitter, *specialisation: Hashable) -> Kernel:
+    """A function of ``(board, helpers, piece length, size, *the rest)``. With no helpers it ignores the board."""
+    return kernel(_lead, emit, *specialisation, more_pointers=tuple(run_time_pointers(emit)[2:]))
+
+
 @functools.cache
 def shared_kernel(emit: Emitter, *specialisation: Hashable) -> Callable[[int, int, tuple[Any, ...]], None]:
     """For an emitter whose first two arguments are a range: a function of ``(size, piece length, the rest)``."""
-    lead = kernel(_lead, emit, *specialisation, more_pointers=tuple(run_time_pointers(emit)[2:]))
-    team = _team
+    lead, team = leader(emit, *specialisation), _team
 
     def run(size: int, length: int, arguments: tuple[Any, ...]) -> None:
         if length >= size or not team.in_use.acquire(blocking=False):

@@ -78,6 +78,16 @@ BITWISE: dict[str, Callable[..., Value]] = {
     "bitwise_xor": lambda element, a, b: a ^ b,
 }
 
+# These hold only for single bits that mean 0 and 1.
+LOGICAL: dict[str, Callable[..., Value]] = {
+    "equal": lambda element, a, b: ~(a ^ b),
+    "less": lambda element, a, b: ~a & b,
+    "less_equal": lambda element, a, b: ~a | b,
+    "greater": lambda element, a, b: a & ~b,
+    "greater_equal": lambda element, a, b: a | ~b,
+    "where": lambda element, condition, a, b: b ^ ((a ^ b) & condition),
+}
+
 ARITHMETIC: dict[str, Callable[..., Value]] = {
     "add": add,
     "subtract": subtract,

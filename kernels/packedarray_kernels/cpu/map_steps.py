@@ -197,7 +197,7 @@ def formula(s: _Streams, name: str, sources: Sources, target: Element) -> None:
 def whole_words(s: _Streams, name: str, constants: tuple[bool, ...], element: Element) -> None:
     """An operation on all the lanes of each word at once."""
     readers = [s.word_reader(slot, constant) for slot, constant in enumerate(constants)]
-    operation = (lanewise.BITWISE | lanewise.ARITHMETIC)[name]
+    operation = (lanewise.BITWISE | lanewise.LOGICAL | lanewise.ARITHMETIC)[name]
     bits = s.state[WIDTH] if name in lanewise.BITWISE else element.bits
     s.fill_with_words(bits, lambda index: operation(element, *(read(index) for read in readers)))
 

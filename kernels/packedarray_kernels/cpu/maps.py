@@ -110,16 +110,23 @@ def _word_step(name: str, constants: tuple[bool, ...], element: Element) -> int:
     return _step(map_steps.whole_words, name, constants, Element("u", 1) if name in lanewise.BITWISE else element)
 
 
+def _works_on_words(name: str, target: Element, sources: set[Element], has_constant: bool) -> bool:
+    if target.boolean:
+        one_bit = target.bits == 1 and sources <= {target, Element("u", 1)}
+        return one_bit and (name in lanewise.LOGICAL or name in lanewise.BITWISE)
+    fills_words = WORD_BITS % target.bits == 0
+    if name in lanewise.BITWISE:
+        return sources == {target} and (fills_words or not has_constant)
+    # From 8 bits up, the machine's own lanes do arithmetic better than whole words.
+    return sources == {target} and name in lanewise.ARITHMETIC and fills_words and target.bits < 8
+
+
 def _plan(name: str, target: View, sources: Sequence[View | Constant]) -> tuple[_Call, NDArray[np.int64]]:
     """The call for an operation, and its state."""
     element, constants = target.element, tuple(isinstance(source, Constant) for source in sources)
     values = [source.value if isinstance(source, Constant) else 0 for source in sources]
-    bits, fills_words = element.bits, WORD_BITS % element.bits == 0
-    # From 8 bits up, the machine's own lanes do arithmetic better than whole words.
-    on_words = (name in lanewise.BITWISE and (fills_words or not any(constants))) or (
-        name in lanewise.ARITHMETIC and fills_words and bits < 8 and not element.boolean
-    )
-    if on_words and all(source.element == element for source in sources) and (bits == 1 or not element.boolean):
+    bits = element.bits
+    if _works_on_words(name, element, {source.element for source in sources}, any(constants)):
         step = _word_step(name, constants, element)
         values = [(value & element.mask) * (0xFFFFFFFF // element.mask) for value in values]  # In every lane.
     else:

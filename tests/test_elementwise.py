@@ -181,6 +181,14 @@ def test_comparisons_take_any_scalar(scalar):
         assert_packed(compare(scalar, pk.asarray(x, pk.int4)), compare(scalar, x), pk.bool_)
 
 
+def test_where_and_comparisons_on_single_bits():
+    x, y, z = np.array([[0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 1, 1] * 2, [0, 1] * 4], bool)
+    a, b, c = map(pk.asarray, (x, y, z))
+    assert_packed(np.where(a, b, c), np.where(x, y, z), pk.bool_)
+    assert_packed(np.where(a, True, c), x | z, pk.bool_)
+    assert_packed(a.view(pk.uint1) >= b, x >= y, pk.bool_)
+
+
 def test_equality_with_other_objects():
     a = pk.zeros(2)
     assert ((a == "0").tolist(), (a != "0").tolist(), (a == None).tolist()) == ([False] * 2, [True] * 2, [False] * 2)  # noqa: E711

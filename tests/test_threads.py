@@ -98,7 +98,7 @@ def test_no_write_loses_a_neighbour(name, dtype):
 
 def test_the_racy_control_does_lose_a_neighbour():
     def plain(a, others, value):
-        pk.scatter(a, others.repeat(50), value, store="plain")
+        pk.scatter(a, others.repeat(2000), value, store="plain")
 
     assert losses_beside(plain, pk.uint4, until_one=True) > 0
 
@@ -113,12 +113,13 @@ def test_atomics_lose_no_step_and_their_control_does():
                 a[k % 2] += 1
 
     def counted(atomically):
-        a = pk.zeros(2, pk.uint16)
+        # Not 16 bits: that would be one instruction, which cannot race unless two cores are free.
+        a = pk.frombuffer(np.zeros(1, np.uint32), pk.uint15, 2)
         race(lambda number: count(a, atomically))
         return a.tolist()
 
-    assert all(counted(True) == [ROUNDS % 2**16] * 2 for _ in range(5))
-    assert any(counted(False) != [ROUNDS % 2**16] * 2 for _ in range(500))
+    assert all(counted(True) == [ROUNDS % 2**15] * 2 for _ in range(5))
+    assert any(counted(False) != [ROUNDS % 2**15] * 2 for _ in range(500))
 
 
 def test_a_store_is_an_atomic_and_then_an_atomic_or():

@@ -103,9 +103,8 @@ class Selection:
         view = self.view
         unit = math.gcd(*(s for n, s in zip(view.shape, view.strides, strict=True) if n > 1)) or 32
         low, high = _layout.bit_span(view)
-        return view.with_layout(((high - view.element.bits - low) // unit + 1,), (unit,), low), (
-            view.offset - low
-        ) // unit
+        length = (high - view.element.bits - low) // unit + 1
+        return view.with_layout((length,), (unit,), low), (view.offset - low) // unit
 
     def pieces(self, unit: int, *, whole_rows: bool, most: int = INDEX_BLOCK) -> Iterator[Piece]:
         """The offsets from the view's first element, in C order and in ``unit`` bits, a block at a time.
@@ -142,7 +141,8 @@ class Selection:
             return
         start = 0
         for region in Grid(mask.shape, 2 * INDEX_BLOCK // mask.ndim):
-            indices = _nonzero(blocks.part(mask, region))
+            # Another thread may have set more of the mask since it was counted, and the result has no room.
+            indices = [found[: self.picked[0] - start] for found in _nonzero(blocks.part(mask, region))]
             whole = [slice(0, length) for length in self.view.shape]
             whole[axis : axis + mask.ndim] = region
             yield (

@@ -114,7 +114,7 @@ def test_atomics_lose_no_step_and_their_control_does():
 
     def counted(atomically):
         # Not 16 bits: that would be one instruction, which cannot race unless two cores are free.
-        a = pk.frombuffer(np.zeros(1, np.uint32), pk.uint15, 2)
+        a = pk.frombuffer(np.zeros(1, np.uint32), pk.uint15, 2, bit_strides=(16,))
         race(lambda number: count(a, atomically))
         return a.tolist()
 

@@ -212,19 +212,15 @@ def _on_types(function: Callable[..., Any]) -> Callable[..., Any]:
     return entry
 
 
-def _any_view(x: Any) -> View:
-    return x if isinstance(x, View) else _device.ordinary_view(np.asarray(x))
-
-
 def _may_share_memory(a: Any, b: Any, max_work: Any = None) -> bool:
-    first, second = _any_view(a), _any_view(b)
+    first, second = transfer.as_view(a), transfer.as_view(b)
     return bool(first.size and second.size) and _device.may_overlap(first, second)
 
 
 def _shares_memory(a: Any, b: Any, max_work: Any = -1) -> bool:
     if not _may_share_memory(a, b):
         return False
-    first, second = (_device.bits_as_bytes(_any_view(x)) for x in (a, b))
+    first, second = (_device.bits_as_bytes(transfer.as_view(x)) for x in (a, b))
     return bool(np.shares_memory(first, second, max_work=max_work))
 
 

@@ -54,9 +54,8 @@ def _is_compiled(ufunc: np.ufunc, operands: list[Any]) -> bool:
 
 
 def _pieces(selection: Selection, operands: list[Any]) -> Iterator[tuple[View, NDArray[np.int64], list[Any]]]:
-    flat, first = selection.flat()
-    for region, steps in selection.pieces(flat.strides[0], whole_rows=False):
-        yield flat, steps + first, [blocks.part(x, region) for x in operands]
+    for region, flat, steps in selection.flat_pieces():
+        yield flat, steps, [blocks.part(x, region) for x in operands]
 
 
 def _apply_unpacked(ufunc: np.ufunc, selection: Selection, operands: list[Any]) -> None:

@@ -91,9 +91,7 @@ def _take(selection: Selection, result: View) -> None:
         for region, offsets in selection.pieces(1, whole_rows=True):
             cpu.copy_rows(_layout.crop(result, region), selection.row, offsets, to_rows=False)
     else:
-        flat, first = selection.flat()
-        for region, steps in selection.pieces(flat.strides[0], whole_rows=False):
-            steps += first
+        for region, flat, steps in selection.flat_pieces():
             _gather_into(_layout.crop(result, region), flat, steps)
 
 
@@ -105,9 +103,7 @@ def _put(selection: Selection, values: Any) -> None:
     elif _by_rows(selection):
         _put_rows(selection, values)
     else:
-        flat, first = selection.flat()
-        for region, steps in selection.pieces(flat.strides[0], whole_rows=False):
-            steps += first
+        for region, flat, steps in selection.flat_pieces():
             scatter.store_checked(flat, steps, scatter.value_part(values, region), "wrap")
 
 

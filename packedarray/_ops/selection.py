@@ -106,6 +106,13 @@ class Selection:
         length = (high - view.element.bits - low) // unit + 1
         return view.with_layout((length,), (unit,), low), (view.offset - low) // unit
 
+    def flat_pieces(self) -> Iterator[tuple[Region, View, NDArray[np.int64]]]:
+        """Each part of the result, with the `flat` view and the indices of its elements there."""
+        flat, first = self.flat()
+        for region, steps in self.pieces(flat.strides[0], whole_rows=False):
+            steps += first
+            yield region, flat, steps
+
     def pieces(self, unit: int, *, whole_rows: bool, most: int = INDEX_BLOCK) -> Iterator[Piece]:
         """The offsets from the view's first element, in C order and in ``unit`` bits, a block at a time.
 

@@ -32,13 +32,13 @@ def broadcast(array: Array, shape: Shape) -> Any:
     return np.broadcast_to(array[(0,) * extra + (...,)], shape)
 
 
-def _as_view(array: Array) -> View:
-    return array if isinstance(array, View) else ordinary_view(array)
+def as_view(array: Any) -> View:
+    return array if isinstance(array, View) else ordinary_view(np.asarray(array))
 
 
 def apart_from(target: Array, source: Array, *, may_be_same: bool = False) -> Any:
     """``source``, or a copy if writing ``target`` could change it."""
-    have, want = _as_view(source), _as_view(target)
+    have, want = as_view(source), as_view(target)
     if not _device.may_overlap(want, have) or not source.size or not target.size:
         return source
     if may_be_same and _device.same_elements(want, have) and not may_repeat(want):
@@ -65,7 +65,7 @@ def in_storage_order(target: Array, *others: Array) -> list[Any]:
 
 def write_blocks(target: Array, grid: blocks.Grid, work: Any) -> None:
     """Run ``work(region, scratch)`` everywhere: in order, if the target's elements may share bits."""
-    if may_repeat(_as_view(target)):
+    if may_repeat(as_view(target)):
         for region in grid:
             blocks.with_scratch(work, region)
     else:

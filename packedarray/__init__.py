@@ -6,7 +6,7 @@
 (2, 524288)
 """
 
-from packedarray_kernels.threads import get_num_threads, set_num_threads
+from packedarray_kernels.core.threads import get_num_threads, set_num_threads
 
 from . import atomic
 from ._array import PackedArray

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike as NumpyDTypeLike
 from numpy.typing import NDArray
 
-from packedarray_kernels.view import Shape, View
+from packedarray_kernels.core.view import Shape, View
 
 from . import _device, _layout
 from ._dtypes import BY_ELEMENT, DType, DTypeLike, element_of

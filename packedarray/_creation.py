@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.view import WORD_BITS, View
 from packedarray_kernels.formulas import narrowest
-from packedarray_kernels.view import WORD_BITS, Element, View
 
 from . import _device, _dtypes
 from ._array import PackedArray

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from packedarray_kernels.backend import Backend
-from packedarray_kernels.view import WORD_BITS, Element, Shape, View
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.view import WORD_BITS, Shape, View
 
 from ._extras import require
 from ._layout import bit_span, dense_strides

@@ -7,8 +7,9 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.view import WORD_BITS
 from packedarray_kernels.formulas import common_element
-from packedarray_kernels.view import WORD_BITS, Element
 
 from ._extras import patch_dask
 
@@ -95,7 +96,7 @@ BY_ELEMENT: dict[Element, DType] = {}
 
 def _define(kind: str, bits: int) -> DType:
     element = Element(kind, bits)
-    name = "bool" if element == ("b", 1) else {"i": "int", "u": "uint", "b": "bool"}[kind] + str(bits)
+    name = "bool" if element is Element("b", 1) else {"i": "int", "u": "uint", "b": "bool"}[kind] + str(bits)
     unpacked = numpy_dtype(element)
     made = object.__new__(DType)
     fields = {"_element": element, "name": name, "bits": bits, "min": element.min, "max": element.max}
@@ -159,7 +160,7 @@ def packed_or_none(spec: object) -> DType | None:
 def promote(*elements: Element) -> Element:
     """The narrowest element that holds every range. It may be wider than a word."""
     if all(element.boolean for element in elements):
-        return min(elements)
+        return min(elements, key=lambda element: element.bits)
     if len(set(elements)) == 1:
         return elements[0]
     return common_element(*elements)

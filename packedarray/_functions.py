@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, get_args
 
-from packedarray_kernels.view import Store
+from packedarray_kernels.core.view import Store
 
 from ._array import PackedArray
 from ._device import beside

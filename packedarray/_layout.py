@@ -12,7 +12,8 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels.view import Element, Shape, View, merge_axes
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.view import Shape, View, merge_axes
 
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Region: TypeAlias = tuple[slice, ...]

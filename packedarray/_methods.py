@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from packedarray_kernels.view import View
+from packedarray_kernels.core.view import View
 
 from ._ops import counting, matmul, repeats
 from ._ops.values import Holder, require_writeable

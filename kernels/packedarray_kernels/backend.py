@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .view import Element, Overflow, Store, View
+from .core.element import Element, Overflow
+from .core.view import Store, View
 
 
 class Constant(NamedTuple):

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from .builder import Value
-from .view import Element, shared_range
+from .core.builder import Value
+from .core.element import Element, shared_range
 
 
 def _shift_left(signed: bool, a: Value, count: Value) -> Value:

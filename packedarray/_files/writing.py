@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels.view import WORD_BITS, View
+from packedarray_kernels.core.view import WORD_BITS, View
 
 from .. import _layout
 from .._device import require_host

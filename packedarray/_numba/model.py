@@ -11,9 +11,9 @@ from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import NativeValue, box, make_attribute_wrapper, models, register_model, unbox
 
-from packedarray_kernels.access import Access
+from packedarray_kernels.core.view import View
+from packedarray_kernels.emit.access import Access
 from packedarray_kernels.fingerprint import FINGERPRINT
-from packedarray_kernels.view import View
 
 from .. import _device
 from .._array import wrap

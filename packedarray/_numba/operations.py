@@ -17,8 +17,8 @@ from numba.core.errors import TypingError
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
 from numba.extending import infer_getattr, lower_builtin, lower_getattr
 
-from packedarray_kernels.builder import Value
-from packedarray_kernels.llvm import LlvmBuilder, LlvmMemory
+from packedarray_kernels.core.builder import Value
+from packedarray_kernels.emit.llvm import LlvmBuilder, LlvmMemory
 
 from .. import atomic
 from .._device import cuda

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from packedarray_kernels.view import View
+from packedarray_kernels.core.view import View
 
 from .._ops import reductions, statistics, transfer
 from .fallback import substitute

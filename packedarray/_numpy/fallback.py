@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels.view import View
+from packedarray_kernels.core.view import View
 
 from .._device import allocate, cpu, ordinary_view, require_host
 from .._dtypes import DType

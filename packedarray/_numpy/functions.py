@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from packedarray_kernels.view import View
+from packedarray_kernels.core.view import View
 
 from .. import _device, _layout
 from .._dtypes import DType, packed_or_none

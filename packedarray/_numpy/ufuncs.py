@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from packedarray_kernels.view import View
+from packedarray_kernels.core.view import View
 
 from .._ops import at, elementwise, folding, matmul, reductions, transfer
 from .fallback import call_unpacked

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packedarray_kernels.backend import Constant
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.view import View
 from packedarray_kernels.formulas import FORMULAS
-from packedarray_kernels.view import Element, View
 
 from .. import _layout
 from .._device import cpu, require_host

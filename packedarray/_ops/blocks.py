@@ -13,8 +13,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels import threads
-from packedarray_kernels.view import Shape, View
+from packedarray_kernels.core import threads
+from packedarray_kernels.core.view import Shape, View
 
 from .._device import cpu, ordinary_view
 from .._dtypes import numpy_dtype

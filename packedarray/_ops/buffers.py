@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels.view import WORD_BITS, Element, Shape, View
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.view import WORD_BITS, Shape, View
 
 from .. import _layout
 from .._device import allocate, cpu, require_host

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels.view import View
+from packedarray_kernels.core.view import View
 
 from .._device import is_device_array, on_host
 from .._dtypes import packed_or_none

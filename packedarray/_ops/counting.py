@@ -8,8 +8,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import NDArray
 
-from packedarray_kernels import threads
-from packedarray_kernels.view import Element, View
+from packedarray_kernels.core import threads
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.view import View
 
 from .. import _device, _layout
 from .._device import allocate, backend, cpu, device_of, on_host, ordinary_view, require_host

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packedarray_kernels.backend import Constant
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.view import WORD_BITS, Shape, View
 from packedarray_kernels.formulas import FORMULAS, common_element
-from packedarray_kernels.view import WORD_BITS, Element, Shape, View
 
 from .. import _device, _layout
 from .._device import allocate, backend, device_of, on_host

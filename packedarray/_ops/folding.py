@@ -11,8 +11,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import NDArray
 
-from packedarray_kernels import threads
-from packedarray_kernels.view import Shape, View
+from packedarray_kernels.core import threads
+from packedarray_kernels.core.view import Shape, View
 
 from .. import _layout
 from .._device import backend, on_host, require_host

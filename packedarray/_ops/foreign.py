@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from packedarray_kernels.view import Element, Shape, View
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.view import Shape, View
 
 from .._device import allocate
 from .._dtypes import DType

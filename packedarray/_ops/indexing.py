@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from packedarray_kernels.backend import Constant
-from packedarray_kernels.view import View
+from packedarray_kernels.core.view import View
 
 from .. import _layout
 from .._device import allocate, cpu, device_of, on_host

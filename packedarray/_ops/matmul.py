@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels.view import View
+from packedarray_kernels.core.view import View
 
 from .. import _layout
 from .._device import cpu, require_host

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels.view import View
+from packedarray_kernels.core.view import View
 
 from .._device import device_of
 from .._dtypes import BY_ELEMENT

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from packedarray_kernels.view import Element, Shape, View
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.view import Shape, View
 
 from .. import _layout
 from .._device import cpu, new_words

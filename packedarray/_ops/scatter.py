@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packedarray_kernels.backend import Constant
-from packedarray_kernels.view import Element, Overflow, Store, View
+from packedarray_kernels.core.element import Element, Overflow
+from packedarray_kernels.core.view import Store, View
 
 from .. import _device, _layout
 from .._device import backend, device_of, is_device_array, on_host, ordinary_view

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels.view import Shape, View
+from packedarray_kernels.core.view import Shape, View
 
 from .. import _layout
 from .._device import backend, cuda, on_host, ordinary_view

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from packedarray_kernels.view import Element, View
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.view import View
 
 from .. import _layout
 from .._device import cpu, cuda, on_host

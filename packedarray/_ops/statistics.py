@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import NDArray
 
-from packedarray_kernels.view import Shape, View
+from packedarray_kernels.core.view import Shape, View
 
 from .. import _layout
 from .._device import cpu, on_host

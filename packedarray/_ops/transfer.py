@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from packedarray_kernels.backend import Constant
-from packedarray_kernels.view import Element, Overflow, Shape, View, may_repeat
+from packedarray_kernels.core.element import Element, Overflow
+from packedarray_kernels.core.view import Shape, View, may_repeat
 
 from .. import _device, _layout
 from .._device import allocate, backend, device_of, is_device_array, on_host, ordinary_view

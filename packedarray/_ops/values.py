@@ -9,7 +9,8 @@ from typing import Any, NoReturn, TypeAlias, cast, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels.view import Element, Overflow, View
+from packedarray_kernels.core.element import Element, Overflow
+from packedarray_kernels.core.view import View
 
 from .._device import backend, is_device_array, on_host
 from .._dtypes import BY_ELEMENT, dtype, numpy_dtype

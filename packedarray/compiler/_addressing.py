@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from operator import mul
 
-from packedarray_kernels import emulation
-from packedarray_kernels.builder import Builder, Value
-from packedarray_kernels.emulation import Place
-from packedarray_kernels.view import merge_axes
+from packedarray_kernels.core import emulation
+from packedarray_kernels.core.builder import Builder, Value
+from packedarray_kernels.core.emulation import Place
+from packedarray_kernels.core.view import merge_axes
 
 from ._layout import Extent, Layout, may_straddle, position_unit
 from ._request import Request

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import cast
 
-from packedarray_kernels.builder import BinaryOp, Builder, Comparison, Value
+from packedarray_kernels.core.builder import BinaryOp, Builder, Comparison, Value
 
 _EVALUATE: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,

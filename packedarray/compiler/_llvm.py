@@ -7,8 +7,8 @@ from typing import Any, Unpack
 from llvmlite import binding, ir
 
 from packedarray._dtypes import DTypeLike
-from packedarray_kernels.builder import Value
-from packedarray_kernels.llvm import LlvmBuilder, LlvmMemory, integer_type
+from packedarray_kernels.core.builder import Value
+from packedarray_kernels.emit.llvm import LlvmBuilder, LlvmMemory, integer_type
 
 from . import _operations as operations
 from ._addressing import Addressing

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from packedarray_kernels import bitfield, emulation
-from packedarray_kernels.builder import Builder, Memory, Value
-from packedarray_kernels.emulation import Place
-from packedarray_kernels.view import Element, Store
+from packedarray_kernels.core import bitfield, emulation
+from packedarray_kernels.core.builder import Builder, Memory, Value
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.emulation import Place
+from packedarray_kernels.core.view import Store
 
 from ._addressing import Addressing
 from ._layout import dynamic_names

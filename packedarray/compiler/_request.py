@@ -10,7 +10,8 @@ import numpy as np
 
 from packedarray import PackedArray
 from packedarray._dtypes import DType, DTypeLike, element_of
-from packedarray_kernels.view import WORD_BITS, Element, Store
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.view import WORD_BITS, Store
 
 from ._capabilities import Capability, parse_capabilities
 from ._checks import WIDTHS, integer, keyword

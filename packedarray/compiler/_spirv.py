@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Unpack
 
 from packedarray._dtypes import BY_ELEMENT, DTypeLike
-from packedarray_kernels.builder import Value
-from packedarray_kernels.view import WORD_BITS
+from packedarray_kernels.core.builder import Value
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.view import WORD_BITS
 
 from . import _kernel_interface as interface
 from . import _operations as operations
@@ -113,7 +114,7 @@ def _words(builder: SpirvBuilder, request: Request, pointer: Instruction) -> tup
     storage_class, ordered = StorageClass[request.storage_class], request.order == "acq_rel"
     memory = SpirvMemory(builder, pointer, word_bits, stored_bits, element.signed, storage_class, ordered)
     if word_bits != stored_bits:
-        element = element._replace(bits=word_bits)
+        element = Element(element.kind, word_bits)
     return memory, Elements(memory, element, request.store)
 
 

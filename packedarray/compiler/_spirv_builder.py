@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-from packedarray_kernels.builder import AtomicOp, BinaryOp, Comparison, Value
+from packedarray_kernels.core.builder import AtomicOp, BinaryOp, Comparison, Value
 
 from ._capabilities import ARITHMETIC, BUFFER_ACCESS, Capability
 from ._folding import Folding

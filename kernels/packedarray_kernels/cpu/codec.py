@@ -6,9 +6,9 @@ exactly its bytes. With ``big``, the stream and each element have their highest 
 
 from __future__ import annotations
 
-from ..builder import Value
-from ..lanewise import repeated
-from ..view import Element
+from ..core.builder import Value
+from ..core.element import Element
+from ..core.lanewise import repeated
 from .vectors import Pointer, VectorBuilder
 
 OVERREAD = 16

@@ -9,7 +9,7 @@ A step may work on up to ``GROUP - 1`` elements past its count, and read ``OVERR
 
 from __future__ import annotations
 
-from ..builder import Value
+from ..core.builder import Value
 from .codec import OVERREAD
 from .jit import call_address
 from .staging import STREAM, Operand, copies

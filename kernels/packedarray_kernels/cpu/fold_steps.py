@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from .. import lanewise
-from ..builder import Value
-from ..view import WORD_BITS, Element
+from ..core import lanewise
+from ..core.builder import Value
+from ..core.element import Element
+from ..core.view import WORD_BITS
 from . import codec
 from .vectors import PREFETCH_BYTES, Pointer, VectorBuilder
 

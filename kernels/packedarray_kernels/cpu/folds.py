@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..view import WORD_BITS, Element, View
+from ..core.element import Element
+from ..core.view import WORD_BITS, View
 from . import fold_steps
 from .drivers import GROUP, chunk_length, fold_driver
 from .jit import function_address

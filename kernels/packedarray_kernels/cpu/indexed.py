@@ -8,11 +8,12 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
-from ..access import Access
 from ..backend import Constant
-from ..builder import Value
+from ..core.builder import Value
+from ..core.element import Element
+from ..core.view import Placement, Store, View, merge_axes
+from ..emit.access import Access
 from ..formulas import FORMULAS
-from ..view import Element, Placement, Store, View, merge_axes
 from .jit import Kernel, kernel
 from .team import piece_length, shared_kernel
 from .vectors import Pointer, VectorBuilder

@@ -20,7 +20,7 @@ from numba.core.caching import FunctionCache
 from numba.core.registry import CPUDispatcher, cpu_target
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
-from ..builder import Value
+from ..core.builder import Value
 from ..fingerprint import FINGERPRINT
 from .vectors import BYTE_POINTER, Pointer, VectorBuilder
 

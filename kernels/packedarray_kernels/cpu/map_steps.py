@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
-from .. import formulas, lanewise
-from ..builder import Value
-from ..view import Element
+from .. import formulas
+from ..core import lanewise
+from ..core.builder import Value
+from ..core.element import Element
 from . import codec
 from .drivers import CHUNK_BYTES
 from .vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import lanewise
 from ..backend import Constant
-from ..view import WORD_BITS, Element, Overflow, Shape, View, always_fits, may_repeat
+from ..core import lanewise
+from ..core.element import Element, Overflow
+from ..core.view import WORD_BITS, Shape, View, always_fits, may_repeat
 from . import map_steps
 from .drivers import GROUP, chunk_length, map_driver
 from .jit import function_address

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import lanewise
-from ..builder import Value
-from ..view import WORD_BITS, Element, View
+from ..core import lanewise
+from ..core.builder import Value
+from ..core.element import Element
+from ..core.view import WORD_BITS, View
 from . import codec
 from .drivers import GROUP, chunk_length
 from .fold_steps import Rows, fetch

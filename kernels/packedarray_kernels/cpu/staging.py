@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import emulation
-from ..builder import Value
-from ..view import Shape, merge_axes
+from ..core import emulation
+from ..core.builder import Value
+from ..core.view import Shape, merge_axes
 from .vectors import PREFETCH_BYTES, Pointer, VectorBuilder
 
 _HEADER = 4

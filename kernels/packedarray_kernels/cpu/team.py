@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from .. import threads
-from ..builder import Value
+from ..core import threads
+from ..core.builder import Value
 from .jit import Emitter, Kernel, call_address, define_function, kernel, run_time_pointers
 from .vectors import Pointer, VectorBuilder
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..builder import Value
-from ..lanewise import add_neighbours
-from ..llvm import LlvmBuilder, LlvmMemory, integer_type
+from ..core.builder import Value
+from ..core.lanewise import add_neighbours
+from ..emit.llvm import LlvmBuilder, LlvmMemory, integer_type
 
 BYTE_POINTER = ir.IntType(8).as_pointer()
 CACHE_LINE = 64

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import formulas, lanewise
+from .. import formulas
 from ..backend import Constant
-from ..builder import Value
-from ..view import WORD_BITS, Element, Overflow, View, always_fits
+from ..core import lanewise
+from ..core.builder import Value
+from ..core.element import Element, Overflow
+from ..core.view import WORD_BITS, View, always_fits
 from . import fields
 from .launch import Launch, remembered, threads_sharing
 from .layout import VECTOR_BITS, Axis, Layout, Walk, describe, period, phase_factor, round_up_to_power_of_two

@@ -9,10 +9,11 @@ import functools
 import operator
 from collections.abc import Iterable
 
-from .. import lanewise
-from ..builder import Value
-from ..emulation import sign_extend
-from ..view import WORD_BITS, Element, shared_range
+from ..core import lanewise
+from ..core.builder import Value
+from ..core.element import Element, shared_range
+from ..core.emulation import sign_extend
+from ..core.view import WORD_BITS
 
 
 def value_bits(element: Element) -> int:

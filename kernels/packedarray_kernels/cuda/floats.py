@@ -8,9 +8,9 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
-from ..builder import Value
+from ..core.builder import Value
+from ..core.view import WORD_BITS
 from ..formulas import FORMULAS
-from ..view import WORD_BITS
 from .thread import Thread
 
 _FRACTION_BITS = {16: 10, 32: 23, 64: 52}

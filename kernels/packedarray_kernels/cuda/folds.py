@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import formulas, lanewise
-from ..builder import Value
-from ..view import WORD_BITS, Element, Shape, View, always_fits
+from .. import formulas
+from ..core import lanewise
+from ..core.builder import Value
+from ..core.element import Element
+from ..core.view import WORD_BITS, Shape, View, always_fits
 from . import fields, floats
 from .launch import Launch, remembered, threads_sharing
 from .layout import VECTOR_BITS, Layout, Walk, describe, period, round_up_to_power_of_two

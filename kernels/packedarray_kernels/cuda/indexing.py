@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from contextlib import AbstractContextManager
 
-from .. import emulation
 from ..backend import Constant
-from ..builder import Value
-from ..view import WORD_BITS, Store, View
+from ..core import emulation
+from ..core.builder import Value
+from ..core.view import WORD_BITS, Store, View
 from .elementwise import convert
 from .launch import Launch, remembered, threads_sharing
 from .layout import Layout, Operand, Walk, describe

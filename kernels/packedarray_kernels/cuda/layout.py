@@ -12,7 +12,8 @@ import math
 from typing import NamedTuple
 
 from ..backend import Constant
-from ..view import WORD_BITS, Element, Placement, Shape, View
+from ..core.element import Element
+from ..core.view import WORD_BITS, Placement, Shape, View
 from .memory import address
 
 VECTOR_BITS = 128

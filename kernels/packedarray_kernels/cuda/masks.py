@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..view import Shape, View
+from ..core.view import Shape, View
 from .launch import Launch
 from .layout import Axis, Walk, describe
 from .memory import address, empty, to_host, upload

@@ -12,7 +12,8 @@ import numpy as np
 from cuda.bindings.driver import CUpointer_attribute
 from numpy.typing import DTypeLike, NDArray
 
-from ..view import WORD_BITS, Element, Shape, View
+from ..core.element import Element
+from ..core.view import WORD_BITS, Shape, View
 from .runtime import STREAM, allocate, current_gpu, driver, require
 from .streams import in_turn
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .. import emulation
-from ..access import Access
-from ..builder import Value
-from ..view import WORD_BITS, Store
+from ..core import emulation
+from ..core.builder import Value
+from ..core.view import WORD_BITS, Store
+from ..emit.access import Access
 from . import fields
 from .layout import Operand, Walk
 from .thread import Thread

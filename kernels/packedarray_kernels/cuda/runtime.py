@@ -18,7 +18,7 @@ from numba.cuda.cudadrv.driver import driver as driver
 from numba.cuda.dispatcher import _Kernel
 from numba.cuda.extending import intrinsic
 
-from ..view import Shape
+from ..core.view import Shape
 
 # The handle of the legacy default stream, on which all of this back end's work runs.
 STREAM = 1

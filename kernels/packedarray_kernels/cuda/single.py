@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..access import Access
-from ..view import Element, Placement
+from ..core.element import Element
+from ..core.view import Placement
+from ..emit.access import Access
 from .launch import Launch
 from .memory import address, empty, to_host
 from .streams import in_turn

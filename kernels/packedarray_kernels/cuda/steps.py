@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from .. import formulas, lanewise
-from ..builder import Value
-from ..view import WORD_BITS, Element
+from .. import formulas
+from ..core import lanewise
+from ..core.builder import Value
+from ..core.element import Element
+from ..core.view import WORD_BITS
 from . import fields, floats
 from .layout import round_up_to_power_of_two
 from .thread import Thread
@@ -47,7 +49,7 @@ class Step:
         self.thread, self.name, self.target, self.sources = thread, name, target, sources
         # The integer type that the formula works in. A wider target gets the carries.
         common = formulas.common_element(*sources)
-        self._working = common if target.boolean else common._replace(bits=max(common.bits, target.bits))
+        self._working = common if target.boolean else Element(common.kind, max(common.bits, target.bits))
 
     @property
     def takes_words(self) -> bool:

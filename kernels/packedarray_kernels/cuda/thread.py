@@ -8,8 +8,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..builder import AtomicOp, Value
-from ..llvm import LlvmBuilder, LlvmMemory, integer_type
+from ..core.builder import AtomicOp, Value
+from ..emit.llvm import LlvmBuilder, LlvmMemory, integer_type
 
 WARP_SIZE = 32
 BLOCK_SIZE = 256

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from . import emulation
-from .builder import Value
+from ..core import emulation
+from ..core.builder import Value
+from ..core.element import Element
+from ..core.view import Placement, Store
 from .llvm import LlvmMemory
-from .view import Element, Placement, Store
 
 
 class Access(NamedTuple):

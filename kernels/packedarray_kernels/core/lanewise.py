@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .builder import Value
-from .view import Element
+from .element import Element
 
 
 def repeated(field: int, period: int, width: int) -> int:
@@ -33,10 +33,18 @@ def subtract(element: Element, a: Value, b: Value) -> Value:
     return ((a | tops) - (b & ~tops)) ^ (~(a ^ b) & tops)
 
 
+def negative(element: Element, a: Value) -> Value:
+    return subtract(element, a.like(0), a)
+
+
 def nonzero_flags(element: Element, a: Value) -> Value:
     # Adding 011..1 to the lower bits carries into the top bit unless they are all zero.
     tops = _tops(a, element)
     return (((a & ~tops) + ~tops) | a) & tops
+
+
+def negate_flags(element: Element, flags: Value) -> Value:
+    return flags ^ _tops(flags, element)
 
 
 def less_flags(element: Element, a: Value, b: Value) -> Value:

@@ -31,6 +31,12 @@ class Builder(Protocol):
     def resize(self, value: Value, bits: int, signed: bool) -> Value:
         """Truncate or extend."""
 
+    def to_float(self, value: Value, signed: bool, bits: int) -> Value:
+        """The bits of the nearest float of this width."""
+
+    def from_float(self, pattern: Value, float_bits: int, bits: int) -> Value:
+        """The integer part of a float, which a signed integer of this width must hold."""
+
     def when(self, condition: Value) -> AbstractContextManager[object]:
         """What is emitted inside runs only if the condition holds."""
 

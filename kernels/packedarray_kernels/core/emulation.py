@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .builder import AtomicOp, Memory, Value
-from .view import WORD_BITS, Element, Store
+from .element import Element
+from .view import WORD_BITS, Store
 
 
 class Place(NamedTuple):

@@ -9,13 +9,18 @@ from typing import Any
 
 from llvmlite import ir
 
-from .builder import AtomicOp, BinaryOp, Comparison, Value
+from ..core.builder import AtomicOp, BinaryOp, Comparison, Value
 
 _SYMBOLS = {"eq": "==", "ne": "!=", "ult": "<", "ule": "<=", "slt": "<", "sle": "<="}
 
 
 def integer_type(bits: int, lanes: int = 1) -> Any:
     return ir.IntType(bits) if lanes == 1 else ir.VectorType(ir.IntType(bits), lanes)
+
+
+def float_type(bits: int, lanes: int = 1) -> Any:
+    scalar = ir.FloatType() if bits == 32 else ir.DoubleType()
+    return scalar if lanes == 1 else ir.VectorType(scalar, lanes)
 
 
 class LlvmBuilder:
@@ -53,6 +58,14 @@ class LlvmBuilder:
     def resize(self, value: Value, bits: int, signed: bool) -> Value:
         emit = self.ir.trunc if bits < value.bits else self.ir.sext if signed else self.ir.zext
         return self.wrap(emit(value.handle, integer_type(bits, value.lanes)))
+
+    def to_float(self, value: Value, signed: bool, bits: int) -> Value:
+        converted = (self.ir.sitofp if signed else self.ir.uitofp)(value.handle, float_type(bits, value.lanes))
+        return self.wrap(self.ir.bitcast(converted, integer_type(bits, value.lanes)))
+
+    def from_float(self, pattern: Value, float_bits: int, bits: int) -> Value:
+        number = self.ir.bitcast(pattern.resize(float_bits).handle, float_type(float_bits, pattern.lanes))
+        return self.wrap(self.ir.fptosi(number, integer_type(bits, pattern.lanes)))
 
     def when(self, condition: Value) -> AbstractContextManager[object]:
         block: AbstractContextManager[object] = self.ir.if_then(condition.handle)

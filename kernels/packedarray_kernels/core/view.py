@@ -8,49 +8,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
+
+from .element import Element
 
 WORD_BITS = 32
 
 Shape: TypeAlias = tuple[int, ...]
-Overflow: TypeAlias = Literal["raise", "wrap", "saturate"]
 Store: TypeAlias = Literal["clear_set", "cas", "plain"]
 
 # "whole": each element is an aligned 8-, 16- or 32-bit unit, which a machine can store by itself.
 # "contained": each lies inside one word. "straddling": some may lie in two.
 Placement: TypeAlias = Literal["whole", "contained", "straddling"]
-
-
-class Element(NamedTuple):
-    """How the bits of one element are read. ``kind`` is NumPy's letter: i, u, b or (unpacked only) f."""
-
-    kind: str
-    bits: int
-
-    @property
-    def signed(self) -> bool:
-        return self.kind == "i"
-
-    @property
-    def boolean(self) -> bool:
-        return self.kind == "b"
-
-    @property
-    def mask(self) -> int:
-        return (1 << self.bits) - 1
-
-    @property
-    def min(self) -> int:
-        return -(1 << self.bits - 1) if self.signed else 0
-
-    @property
-    def max(self) -> int:
-        return 1 if self.boolean else self.min + self.mask
-
-    @property
-    def unpacked(self) -> Element:
-        """The narrowest machine type that holds every value."""
-        return Element(self.kind, 8 if self.boolean else max(8, 1 << (self.bits - 1).bit_length()))
 
 
 @dataclass(slots=True, eq=False)
@@ -103,11 +72,6 @@ def merge_axes(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
             lengths.append(length)
             steps.append(stride)
     return tuple(lengths), tuple(steps)
-
-
-def shared_range(source: Element, target: Element) -> tuple[int, int]:
-    """The least and greatest value that both hold. The count of such values is always a power of two."""
-    return max(source.min, target.min), min(source.max, target.max)
 
 
 def may_repeat(view: View) -> bool:

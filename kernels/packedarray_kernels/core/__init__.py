@@ -1,0 +1,1 @@
+"""What every back end shares: views, the emulation, expressions and the device interface. It needs no compiler."""

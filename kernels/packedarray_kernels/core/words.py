@@ -1,0 +1,79 @@
+"""Emit an expression on whole words, each of which holds several elements in lanes of one width.
+
+An integer node is its value modulo 2**bits in each lane. A bool node is flags, as in `lanewise`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from . import lanewise
+from .builder import Value
+from .element import Element, shared_range
+from .evaluation import Result, whole_arguments
+from .expression import Expression, nodes
+from .operations import OPERATIONS
+from .view import WORD_BITS
+
+
+def fits_words(root: Expression, bits: int) -> bool:
+    """Whether lanes of this width give the root's exact value, or for an integer root all the bits of its element."""
+    if WORD_BITS % bits or root.exact.bits > bits:
+        return False
+    return all(_fits(node, bits, node is root) for node in nodes(root))
+
+
+def _fits(node: Expression, bits: int, is_root: bool) -> bool:
+    if node.element.kind == "f" or node.name in ("lookup", "saturate"):
+        return False
+    if not node.arguments:
+        return node.exact.bits <= bits
+    if node.name in OPERATIONS:
+        row, whole = OPERATIONS[node.name], whole_arguments(node)
+        tested = [argument for argument, read in zip(node.arguments, row.reads, strict=True) if read == "t"]
+        return row.on_words is not None and all(e.bits <= bits for e in (whole, *(t.exact for t in tested)) if e)
+    source = node.arguments[0]
+    if node.element.boolean or node.name == "raise":
+        return source.exact.bits <= bits
+    return is_root or node.element.bits >= bits or (node.low, node.high) == (source.low, source.high)
+
+
+def evaluate_words(root: Expression, bits: int, like: Value, load: Callable[[Expression], Value]) -> Result:
+    """Emit an expression that `fits_words`, giving words of the same type as ``like``.
+
+    ``load(node)`` gives an array's elements, extended to the lanes, or a scalar in every lane. A bool may be any
+    non-zero lane. In the result, an integer's bits above those of its element may hold anything.
+    """
+    unsigned, faults = Element("u", bits), list[Value]()
+    words: dict[Expression, Value] = {}
+
+    def number(node: Expression) -> Value:
+        return words[node] >> bits - 1 if node.element.boolean else words[node]
+
+    def flags(node: Expression) -> Value:
+        return words[node] if node.element.boolean else lanewise.nonzero_flags(unsigned, words[node])
+
+    def everywhere(value: int) -> Value:
+        return like.like(lanewise.repeated(value & unsigned.mask, bits, like.bits))
+
+    for node in nodes(root):
+        if node.slot >= 0:
+            word = load(node)
+            word = lanewise.nonzero_flags(unsigned, word) if node.element.boolean else word
+        elif node.name == "constant":
+            word = everywhere(node.low)
+        elif node.name in OPERATIONS:
+            row, whole = OPERATIONS[node.name], whole_arguments(node)
+            assert row.on_words
+            arguments = [
+                flags(a) if read == "t" else number(a) for a, read in zip(node.arguments, row.reads, strict=True)
+            ]
+            word = row.on_words(Element(whole.kind, bits) if whole else unsigned, *arguments)
+            word = word << bits - 1 if node.element.boolean and row.bounds else word
+        else:
+            word = flags(node.arguments[0]) if node.element.boolean else number(node.arguments[0])
+            if node.name == "raise":
+                low, high = shared_range(node.arguments[0].exact, node.element)
+                faults.append(lanewise.subtract(unsigned, word, everywhere(low)) & ~everywhere(high - low))
+        words[node] = word
+    return Result(words[root], faults)

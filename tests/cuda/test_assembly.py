@@ -9,8 +9,8 @@ from numba import cuda
 from numba.cuda.codegen import CUDACodeLibrary
 
 import packedarray as pk
+from packedarray_kernels.core.operations import OPERATIONS
 from packedarray_kernels.cuda import launch
-from packedarray_kernels.formulas import FORMULAS
 from tests.cuda.support import LONG
 
 ARCHITECTURES = [(7, 5), (9, 0)]
@@ -144,7 +144,7 @@ def test_every_kind_of_kernel_assembles_without_spills(compiled_by, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("formula", FORMULAS)
+@pytest.mark.parametrize("formula", OPERATIONS)
 def test_every_formula_assembles_without_spills(compiled_by, formula):
     function, a = getattr(np, formula), zeros(pk.int5, LONG)
     first = zeros(pk.bool_, LONG) if formula == "where" else a

@@ -1,4 +1,4 @@
-"""Conversions, formulas and table lookups.
+"""Store an expression.
 
 A thread owns the words that it writes. Only a word that also holds bits outside the target needs atomics.
 """
@@ -6,134 +6,90 @@ A thread owns the words that it writes. Only a word that also holds bits outside
 from __future__ import annotations
 
 import math
-from dataclasses import replace
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from .. import formulas
-from ..backend import Constant
-from ..core import lanewise
 from ..core.builder import Value
-from ..core.element import Element, Overflow
-from ..core.view import WORD_BITS, View, always_fits
+from ..core.device import View
+from ..core.element import Element, round_up_to_power_of_two
+from ..core.expression import Expression
+from ..core.layout import WORD_BITS
+from ..core.programs import Operands
 from . import fields
-from .launch import Launch, remembered, threads_sharing
-from .layout import VECTOR_BITS, Axis, Layout, Walk, describe, period, phase_factor, round_up_to_power_of_two
-from .memory import address, to_host, upload, zeros
-from .operands import Cursor, load, load_group, load_values, store, store_group, write_word
-from .runtime import Gpu
-from .steps import CheckedConvert, Convert, Lookup, Step
+from .launch import launch, threads_sharing
+from .layout import VECTOR_BITS, JointAxis, Traversal, describe, period, phase_factor
+from .operands import Cursor, load_group, store, store_group, write_word
+from .steps import Extras, Formula, Step, formula_of, lane_widths
 from .streams import in_turn
 from .thread import Thread
 
 
-def convert(target: View, source: View | Constant, overflow: Overflow) -> bool:
-    """As `Backend.convert`. It can also wrap or saturate floats that the caller has checked."""
-    element = target.element
-    if isinstance(source, Constant) and element.kind in "iub":
-        value = int(source.value != 0) if element.boolean else int(source.value)
-        nearest = min(max(value, element.min), element.max)
-        _run(Convert, "wrap", target, Constant(nearest if overflow == "saturate" else value, element))
-        return overflow != "raise" or value == nearest
-    if overflow == "wrap" or always_fits(source.element, element):
-        _run(Convert, "wrap", target, source)
-    elif overflow == "saturate":
-        _run(Convert, "saturate", target, source)
-    else:
-        overflowed = zeros((1,), np.uint32)
-        _run(CheckedConvert, "wrap", target, source, extra=overflowed)
-        return not to_host(overflowed)[0]
-    return True
+def run(formula: Formula, operands: Operands, target: View, *, checks: bool = False, stores: bool = True) -> bool:
+    """Give False if it ``checks``, and a node refused a value. Only checking waits for the device."""
+    if 0 in target.shape:
+        return True
+    root, bits = formula.root, target.element.bits
+    elements = [node.element for node in (root, *formula.leaves)]
+    geometry, origins = describe(target.shape, elements, [target, *(operands[leaf.slot] for leaf in formula.leaves)])
+    geometry, extras = geometry.simplified(), Extras(formula, operands, checks)
+    *outer, inner = geometry.axes
+    if formula.on_single_bits and VECTOR_BITS % bits and {*inner.strides} == {bits}:
+        # Dense rows of an awkward width are rows of bits, which fill 16 bytes evenly.
+        root, bits, inner = formula.on_single_bits, 1, JointAxis(inner.length * bits, (1,) * len(elements))
+        geometry = geometry._replace(elements=(root.element,) * len(elements), axes=(*outer, inner))
+    # A group is 16 bytes of the widest operand, so that a warp moves it in one piece, and is whole target words.
+    widest = max(bits, *inner.strides)
+    group = max(VECTOR_BITS // round_up_to_power_of_two(widest), period(widest), period(bits))
+    with in_turn(target, *operands) as gpu:
+        for walk, part in geometry.split(group, writes=stores):
+            *rows, length = part.shape
+            in_runs = stores and walk.group == 1 and walk.operands[0].placement != "whole"
+            count = math.prod(rows) * (-(-(length - 1) // period(bits)) + 1 if in_runs else length)
+            emit = _map_runs if in_runs else _map_groups if stores else _check_groups
+            arguments = [count, *part.arguments]
+            launch(gpu, emit, (walk, root, checks), threads_sharing(gpu, count), arguments, origins + extras.origins)
+    return not extras.faulted()
 
 
-def apply(name: str, target: View, *sources: View | Constant) -> None:
-    # Constants of one element type share a compilation.
-    common = formulas.common_element(*(source.element for source in sources))
-    widened = [Constant(s.value, common) if isinstance(s, Constant) else s for s in sources]
-    _run(Step, name, target, *widened)
+def _begin(thread: Thread, walk: Traversal, root: Expression, checks: bool) -> tuple[Value, Cursor, Step]:
+    return thread.argument(), Cursor(thread, walk), Step(thread, root, walk.operands[1:], walk.group, checks)
 
 
-def lookup(target: View, table: NDArray[Any], source: View) -> None:
-    _run(Lookup, "lookup", target, replace(source, element=Element("u", source.element.bits)), extra=upload(table))
-
-
-def _run(step: type[Step], name: str, target: View, *sources: View | Constant, extra: Any = None) -> None:
-    """``extra`` is a device array whose address the step reads."""
-    layout, origins = describe(target, *sources)
-    if extra is not None:
-        origins.append(address(extra))
-    with in_turn(target, *sources) as gpu:
-        for launch in _plan(gpu, step, name, layout):
-            launch(*origins)
-
-
-@remembered
-def _plan(gpu: Gpu, step: type[Step], name: str, layout: Layout) -> list[Launch]:
-    layout = layout.simplified()
-    if name in lanewise.BITWISE or (step is Convert and name == "wrap"):
-        layout = _as_single_bits(layout)
-    launches = []
-    for part in layout.split(_group_size(layout), writes=True):
-        walk, (*rows, length) = part.walk, part.shape
-        if part.group > 1 or walk.operands[0].placement == "whole":
-            emit, per_row = _map_groups, length
-        else:
-            emit, per_row = _map_runs, -(-(length - 1) // period(part.elements[0].bits)) + 1
-        count = math.prod(rows) * per_row
-        launches.append(Launch(gpu, emit, (walk, step, name), threads_sharing(gpu, count), [count, *part.arguments]))
-    return launches
-
-
-def _as_single_bits(layout: Layout) -> Layout:
-    """Dense rows of one awkward width as rows of bits, which fill 16 bytes evenly."""
-    (*outer, inner), bits = layout.axes, layout.elements[0].bits
-    if VECTOR_BITS % bits == 0 or {*inner.strides, *(element.bits for element in layout.elements)} != {bits}:
-        return layout
-    count = len(layout.elements)
-    return layout._replace(elements=(Element("u", 1),) * count, axes=(*outer, Axis(inner.length * bits, (1,) * count)))
-
-
-def _group_size(layout: Layout) -> int:
-    """16 bytes of the widest operand, so that a warp reads or writes it in one piece. Whole target words."""
-    target_bits = layout.elements[0].bits
-    widest = max(target_bits, *layout.axes[-1].strides)
-    return max(VECTOR_BITS // round_up_to_power_of_two(widest), period(widest), period(target_bits))
-
-
-def _begin(thread: Thread, walk: Walk, kind: type[Step], name: str) -> tuple[Value, Cursor, Step]:
-    count, cursor = thread.argument(), Cursor(thread, walk)
-    target, *sources = (operand.element for operand in walk.operands)
-    return count, cursor, kind(thread, name, target, sources)
-
-
-def _map_groups(thread: Thread, walk: Walk, kind: type[Step], name: str) -> None:
+def _map_groups(thread: Thread, walk: Traversal, root: Expression, checks: bool, stores: bool = True) -> None:
     """A thread takes a group at a time, or one element that the machine can store by itself."""
-    count, cursor, step = _begin(thread, walk, kind, name)
-    target = walk.operands[0]
+    (count, cursor, step), element, copied = _begin(thread, walk, root, checks), root.element, formula_of(root).copied
+    lanes = [Element(root.exact.kind, bits) for bits in lane_widths(root, walk.group)]
+    lanes = [lane for lane in lanes if fields.convertible(lane, element)]
     with thread.share_of(count) as index:
-        positions = cursor.locate(index)
-        sources = list(zip(walk.operands, positions, strict=True))[1:]
+        position, *positions = cursor.locate(index)
         if walk.group == 1:
-            store(thread, target, positions[0], step.on_values(*(load(thread, *source) for source in sources)))
-        elif step.takes_words:
-            groups = [load_group(thread, *source, walk.group) for source in sources]
-            store_group(thread, target, positions[0], step.on_words(walk.group, *groups))
+            words = step.values(positions, stored=True)
+        elif copied and fields.convertible(copied.element, element):
+            words = load_group(thread, walk.operands[1], positions[0], walk.group)
+            words = fields.convert(words, copied.element, element, walk.group)
+        elif lanes:
+            # A flag becomes 0 or 1, which converts like any unsigned value.
+            bits = lanes[0].bits
+            words = [word >> bits - 1 if element.boolean else word for word in step.words(positions, bits)]
+            words = fields.convert(words, lanes[0], Element("u", element.bits), walk.group)
         else:
-            columns = zip(*(load_values(thread, *source, walk.group) for source in sources), strict=True)
-            results = [step.on_values(*column) for column in columns]
-            store_group(thread, target, positions[0], fields.join(results, target.element.bits))
+            words = fields.join(step.values(positions, stored=True), element.bits)
+        if stores and walk.group == 1:
+            store(thread, walk.operands[0], position, words[0])
+        elif stores:
+            store_group(thread, walk.operands[0], position, words)
     step.finish()
 
 
-def _map_runs(thread: Thread, walk: Walk, kind: type[Step], name: str) -> None:
+def _check_groups(thread: Thread, walk: Traversal, root: Expression, checks: bool) -> None:
+    _map_groups(thread, walk, root, checks, stores=False)
+
+
+def _map_runs(thread: Thread, walk: Traversal, root: Expression, checks: bool) -> None:
     """A thread takes a run of elements at a time, which in a dense row starts and ends on word boundaries.
 
     Any strides work. No element has two owners, so a source may be the target itself.
     """
-    count, cursor, step = _begin(thread, walk, kind, name)
-    bits, length = step.target.bits, cursor.shape[-1]
+    count, cursor, step = _begin(thread, walk, root, checks)
+    bits, length = root.element.bits, cursor.shape[-1]
     run_length = period(bits)
     runs_per_row = (length + (run_length - 2)) // run_length + 1
     with thread.share_of(count) as index:
@@ -145,8 +101,7 @@ def _map_runs(thread: Thread, walk: Walk, kind: type[Step], name: str) -> None:
         writer = _WordWriter(thread, bits, walk.operands[0].placement == "straddling")
         with thread.loop(first.maximum(0), stop) as column:
             positions = cursor.locate(column, slice(-1, None), starts)
-            sources = list(zip(walk.operands, positions, strict=True))[1:]
-            value = step.on_values(*(load(thread, *source) for source in sources))
+            (value,) = step.values(positions[1:], stored=True)
             following = (column + 1 < stop).select(positions[0] + cursor.strides[-1][0], 0)
             writer.put(positions[0], value, following)
     step.finish()

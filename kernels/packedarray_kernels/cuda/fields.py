@@ -7,22 +7,17 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable
 
 from ..core import lanewise
 from ..core.builder import Value
-from ..core.element import Element, shared_range
+from ..core.element import Element
 from ..core.emulation import sign_extend
-from ..core.view import WORD_BITS
+from ..core.layout import WORD_BITS
 
 
 def value_bits(element: Element) -> int:
     """The width of the register that holds one element's value."""
     return WORD_BITS if element.bits <= WORD_BITS else 64
-
-
-def union(values: Iterable[Value]) -> Value:
-    return functools.reduce(operator.or_, values)
 
 
 def interpret(low_bits: Value, element: Element) -> Value:
@@ -57,7 +52,7 @@ def join(values: list[Value], bits: int) -> list[Value]:
         pieces[index].append(field.resize(WORD_BITS) << shift)
         if shift + bits > WORD_BITS:
             pieces[index + 1].append((field >> WORD_BITS - shift).resize(WORD_BITS))
-    return [union(parts) for parts in pieces]
+    return [functools.reduce(operator.or_, parts) for parts in pieces]
 
 
 def repeat(value: Value, bits: int, count: int) -> list[Value]:
@@ -66,16 +61,9 @@ def repeat(value: Value, bits: int, count: int) -> list[Value]:
     return [(copies >> start % bits).resize(WORD_BITS) for start in range(0, count * bits, WORD_BITS)]
 
 
-def has_lanes(element: Element) -> bool:
-    """Whether `lanewise` can work on words of these elements."""
-    return element.kind != "f" and WORD_BITS % element.bits == 0
-
-
 def convertible(source: Element, target: Element) -> bool:
     """Whether `convert` can do it."""
-    if "f" in (source.kind, target.kind):
-        return False
-    if target.boolean and not has_lanes(source):
+    if "f" in (source.kind, target.kind) or (target.boolean and WORD_BITS % source.bits):
         return False
     return source.bits == target.bits or WORD_BITS % max(source.bits, target.bits) == 0
 
@@ -83,7 +71,7 @@ def convertible(source: Element, target: Element) -> bool:
 def convert(words: list[Value], source: Element, target: Element, count: int) -> list[Value]:
     """Wrap or extend ``count`` elements to another type, a word of the wider type at a time."""
     if source.boolean or target.boolean:
-        words = [truth(word, source) for word in words]
+        words = [lanewise.nonzero_flags(source, word) >> source.bits - 1 for word in words]
     if source.bits > target.bits:
         narrowed = [_squeeze(word, source.bits, target.bits) for word in words]
         return join(narrowed, WORD_BITS // source.bits * target.bits)
@@ -94,18 +82,6 @@ def convert(words: list[Value], source: Element, target: Element, count: int) ->
         if source.signed and not target.boolean:
             return [_extend_signs(word, source.bits, target.bits) for word in words]
     return words
-
-
-def truth(word: Value, element: Element) -> Value:
-    """1 in each lane that is not zero, and 0 in the others."""
-    return lanewise.nonzero_flags(element, word) >> element.bits - 1
-
-
-def excess(word: Value, source: Element, target: Element) -> Value:
-    """`formulas.excess` in every lane."""
-    low, high = shared_range(source, target)
-    lows, spans = (lanewise.repeated(n & source.mask, source.bits, WORD_BITS) for n in (low, high - low))
-    return lanewise.subtract(source, word, word.like(lows)) & ~spans
 
 
 def _squeeze(word: Value, lane_bits: int, field_bits: int) -> Value:

@@ -8,124 +8,91 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import formulas
-from ..core import lanewise
+from ..core import floats, lanewise
 from ..core.builder import Value
-from ..core.element import Element
-from ..core.view import WORD_BITS, Shape, View, always_fits
-from . import fields, floats
-from .launch import Launch, remembered, threads_sharing
-from .layout import VECTOR_BITS, Layout, Walk, describe, period, round_up_to_power_of_two
-from .memory import address, empty, to_host, zeros
-from .operands import Cursor, load_group, load_values
+from ..core.element import INDEX, Element, round_up_to_power_of_two
+from ..core.expression import Expression, apply
+from ..core.layout import WORD_BITS, Shape
+from ..core.operations import OPERATIONS, REDUCTIONS
+from ..core.programs import Operands
+from . import fields
+from .launch import launch, threads_sharing
+from .layout import VECTOR_BITS, Geometry, Traversal, describe, period
+from .memory import address, download, empty, zeros
+from .operands import Cursor
 from .runtime import Gpu
-from .steps import lanes_for
+from .steps import Extras, Formula, Step, lane_widths
 from .streams import in_turn
 from .thread import WARP_SIZE, Thread
 
+# Each takes two registers, and a comparison with every word.
 _MOST_BINS_IN_REGISTERS = 16
 # Work on an output is shared out only until there are about this many partial results for the host to fetch.
 _MOST_PARTIALS = 1 << 17
-_INT64, _UINT64 = Element("i", 64), Element("u", 64)
+# These give the same results on flags, in fewer instructions.
+_ON_FLAGS = {"minimum": "bitwise_and", "maximum": "bitwise_or"}
 
 
-class _Monoid(NamedTuple):
-    identity: int
-    on_device: Callable[[Value, Value], Value]
-    on_host: np.ufunc
-
-
-_SUM = _Monoid(0, operator.add, np.add)
-_EXTREMES = {
-    "min": _Monoid(_INT64.max, Value.minimum, np.minimum),
-    "max": _Monoid(_INT64.min, Value.maximum, np.maximum),
-}
-
-
-def fits(source: View, element: Element) -> bool:
-    if always_fits(source.element, element):
-        return True
-    return not _fold("misfits", source.ndim, source, limits=element)
-
-
-def fold(name: str, axes: int, *sources: View) -> NDArray[Any]:
-    """As `Backend.fold`. "min" and "max" also take floats and uint64, and give those types back."""
-    totals, element = _fold(name, axes, *sources), sources[0].element
-    if element.kind == "f":
-        return floats.from_sort_keys(totals, element.bits)
-    if name in _EXTREMES and element == _UINT64:
-        return np.asarray(totals ^ _INT64.min).view(np.uint64)
-    return totals
-
-
-def _fold(name: str, axes: int, *sources: View, limits: Element | None = None) -> NDArray[np.int64]:
-    layout, origins = describe(*sources)
-    partials = []
-    with in_turn(*sources) as gpu:
-        for launch, allocate, shape in _plan(gpu, name, axes, layout, limits):
-            partials.append(allocate(shape, np.int64))
-            launch(address(partials[-1]), *origins)
-    combine = _EXTREMES.get(name, _SUM).on_host
-    totals = functools.reduce(combine, (combine.reduce(to_host(partial)) for partial in partials))
-    kept_shape = sources[0].shape[: sources[0].ndim - axes]
-    result: NDArray[np.int64] = totals.reshape((*kept_shape, -1) if name == "bincount" else kept_shape)
-    return result
-
-
-class _Pass(NamedTuple):
-    """A launch, and how to make the array for its partial results. The shape is (copies, outputs, bins)."""
-
-    launch: Launch
-    allocate: Callable[..., Any]
-    shape: Shape
-
-
-@remembered
-def _plan(gpu: Gpu, name: str, axes: int, layout: Layout, limits: Element | None) -> list[_Pass]:
-    kept_ndim, bits = len(layout.axes) - axes, layout.elements[0].bits
-    layout = layout.simplified(kept_ndim)
-    inner_ndim = len(layout.axes) - kept_ndim
-    layout = layout.merged(kept_ndim)
+def run(name: str, formula: Formula, operands: Operands, shape: Shape, axes: int) -> NDArray[Any] | None:
+    """Reduce over the last ``axes`` axes to 64-bit integers, or to floats, on the host. None means a fault."""
+    root, kept_ndim, extras = formula.root, len(shape) - axes, Extras(formula, operands, formula.can_fault)
+    # A geometry needs an operand, even if the expression reads none.
+    elements = [leaf.element for leaf in formula.leaves] or [INDEX]
+    geometry, origins = describe(shape, elements, [operands[leaf.slot] for leaf in formula.leaves] or [0])
+    geometry = geometry.simplified(kept_ndim)
+    inner_ndim, geometry = len(geometry.axes) - kept_ndim, geometry.merged(kept_ndim)
     # Two 16-byte loads at a time keep more of them in flight, unless rows are shorter than that.
-    group = 2 * VECTOR_BITS // round_up_to_power_of_two(bits)
-    group = max(period(bits), min(group, 1 << layout.shape[-1].bit_length() - 1))
-    return [_plan_part(gpu, name, inner_ndim, part, limits) for part in layout.split(group, writes=False)]
+    bits = max((leaf.element.bits for leaf in formula.leaves if leaf.name == "array"), default=WORD_BITS)
+    group = min(2 * VECTOR_BITS // round_up_to_power_of_two(bits), 1 << geometry.shape[-1].bit_length() - 1)
+    bins, partials = _bin_count(name, root.element), []
+    emit, allocate = (_count_bins, zeros) if bins > _MOST_BINS_IN_REGISTERS else (_reduce, empty)
+    with in_turn(*operands) as gpu:
+        for walk, part in geometry.split(max(period(bits), group), writes=False):
+            outputs, _, log_size, teams, copies = sharing = _share_out(gpu, part, inner_ndim, bins)
+            partials.append(allocate((copies, outputs, bins), f"{_total_type(root).kind}8"))
+            numbers = [*sharing, *part.arguments], [address(partials[-1]), *origins, *extras.origins]
+            launch(gpu, emit, (walk, inner_ndim, name, formula), outputs * teams << log_size, *numbers)
+    if extras.faulted():
+        return None
+    combine = getattr(np, "add" if name == "bincount" else name)
+    totals: NDArray[Any] = functools.reduce(combine, (combine.reduce(download(partial)) for partial in partials))
+    if root.element.kind == "f":
+        bits = root.element.bits
+        totals = np.where(totals < 0, ~totals | -1 << bits - 1, totals).astype(f"i{bits // 8}").view(f"f{bits // 8}")
+    return totals.reshape(shape[:kept_ndim] + ((bins,) if name == "bincount" else ()))
 
 
-def _plan_part(gpu: Gpu, name: str, inner_ndim: int, part: Layout, limits: Element | None) -> _Pass:
+def _share_out(gpu: Gpu, part: Geometry, inner_ndim: int, bins: int) -> tuple[int, int, int, int, int]:
+    """The outputs, the items of each, the log of a team's size, and each output's teams and partial results."""
     outputs, items = math.prod(part.shape[:-inner_ndim]), math.prod(part.shape[-inner_ndim:])
     # The lanes of a warp share an output, unless neighbouring outputs are the closer in memory.
     output_stride, item_stride = abs(part.axes[-inner_ndim - 1].strides[0]), part.axes[-1].strides[0]
     across = outputs >= WARP_SIZE and 0 < output_stride < item_stride
     team_size = 1 if across else min(WARP_SIZE, round_up_to_power_of_two(items))
-    teams_per_output = max(1, threads_sharing(gpu, outputs * items) // (outputs * team_size))
-    bins = _bin_count(name, part.elements[0])
-    in_memory = bins > _MOST_BINS_IN_REGISTERS
-    copies = min(teams_per_output, -(-_MOST_PARTIALS // (outputs * bins)))
-    if not in_memory:
-        teams_per_output = copies
-    fixed = [outputs, items, team_size.bit_length() - 1, teams_per_output, copies, *part.arguments]
-    threads, options = outputs * teams_per_output * team_size, (part.walk, inner_ndim)
-    if in_memory:
-        return _Pass(Launch(gpu, _count_bins, options, threads, fixed), zeros, (copies, outputs, bins))
-    return _Pass(Launch(gpu, _reduce, (*options, name, limits), threads, fixed), empty, (copies, outputs, bins))
+    teams = max(1, threads_sharing(gpu, outputs * items) // (outputs * team_size))
+    copies = min(teams, -(-_MOST_PARTIALS // (outputs * bins)))
+    return outputs, items, team_size.bit_length() - 1, teams if bins > _MOST_BINS_IN_REGISTERS else copies, copies
 
 
 def _bin_count(name: str, element: Element) -> int:
     return element.max - element.min + 1 if name == "bincount" else 1
 
 
-class _Team:
-    """Neighbouring lanes that reduce part of one output. It reads the plan that `_plan_part` fixes."""
+def _total_type(root: Expression) -> Element:
+    return INDEX if root.low < 0 or root.element.kind == "f" else Element("u", 64)
 
-    def __init__(self, thread: Thread, walk: Walk, inner_ndim: int) -> None:
+
+class _LaneTeam:
+    """Neighbouring lanes that reduce part of one output. Its first arguments are those of `_share_out`."""
+
+    def __init__(self, thread: Thread, walk: Traversal, inner_ndim: int) -> None:
         outputs, items, log_size, per_output, copies = (thread.argument() for _ in range(5))
         results = thread.origin()
         self._thread, self._cursor, self._inner = thread, Cursor(thread, walk), slice(-inner_ndim, None)
@@ -150,82 +117,83 @@ class _Team:
         return self._results // 8 + self._row * bin_count + bin_index
 
 
-def _count_bins(thread: Thread, walk: Walk, inner_ndim: int) -> None:
-    team, (operand,) = _Team(thread, walk, inner_ndim), walk.operands
-    bins = _bin_count("bincount", operand.element)
+def _count_bins(thread: Thread, walk: Traversal, inner_ndim: int, name: str, formula: Formula) -> None:
+    team, element, leaves = _LaneTeam(thread, walk, inner_ndim), formula.root.element, slice(len(formula.leaves))
+    step = Step(thread, formula.root, walk.operands[leaves], walk.group, formula.can_fault)
     with team.items() as item:
-        for value in load_values(thread, operand, team.locate(item)[0], walk.group):
-            counter = team.result_index(bins, (value - operand.element.min).resize(64))
-            thread.memory(64).send("add.u64", counter, counter.like(1))
+        for value in step.values(team.locate(item)[leaves], stored=False):
+            # A refused value can be out of range, and must still be counted inside the bins.
+            bin_index = (value - element.min & element.mask).resize(64)
+            thread.memory(64).send("add.u64", team.result_index(_bin_count(name, element), bin_index), item.like(1))
+    step.finish()
 
 
-def _reduce(thread: Thread, walk: Walk, inner_ndim: int, name: str, limits: Element | None) -> None:
-    team, element = _Team(thread, walk, inner_ndim), walk.operands[0].element
-    monoid = _EXTREMES.get(name, _SUM)
-    totals = [thread.variable(monoid.identity) for _ in range(_bin_count(name, element))]
+def _reduce(thread: Thread, walk: Traversal, inner_ndim: int, name: str, formula: Formula) -> None:
+    team, root, leaves = _LaneTeam(thread, walk, inner_ndim), formula.root, slice(len(formula.leaves))
+    row, total_type = "add" if name == "bincount" else name, _total_type(root)
+    combine = functools.partial(OPERATIONS[row].on_values, total_type.signed)
+    # Only an integer root may leave spare bits in its lanes, so under `positive` its value fills them exactly.
+    exact = root if root.element.boolean else apply("positive", root)
+    widths = lane_widths(exact, walk.group) if OPERATIONS[row].on_words else []
+    step = Step(thread, exact if widths else root, walk.operands[leaves], walk.group, formula.can_fault)
+    totals = [thread.variable(REDUCTIONS[row].identity(total_type)) for _ in range(_bin_count(name, root.element))]
     with team.items() as item:
-        sources = list(zip(walk.operands, team.locate(item), strict=True))
-        if walk.group > 1 and element.bits <= WORD_BITS // 2 and element.kind != "f":
-            lanes = lanes_for(element)
-            groups = [load_group(thread, *source, walk.group) for source in sources]
-            words = [fields.convert(group, element, lanes, walk.group) for group in groups]
-            terms = [_terms_of_words(thread, name, element, limits, *words)]
+        positions = team.locate(item)[leaves]
+        if widths:
+            terms = [_terms_of_words(thread, name, root, step.words(positions, widths[0]), widths[0])]
         else:
-            columns = zip(*(load_values(thread, *source, walk.group) for source in sources), strict=True)
-            terms = [_terms_of_value(name, element, limits, *column) for column in columns]
+            terms = [_terms_of_value(name, root, value) for value in step.values(positions, stored=False)]
         for k, total in enumerate(totals):
-            total.value = functools.reduce(monoid.on_device, (term[k] for term in terms), total.value)
+            total.value = functools.reduce(combine, (term[k] for term in terms), total.value)
     distance = thread.variable(team.size.resize(WORD_BITS))
     with thread.repeat_while(lambda: distance.value > 1):
         distance.value >>= 1
         for total in totals:
-            other = thread.value_in_lane(total.value, thread.lane ^ distance.value)
-            total.value = monoid.on_device(total.value, other)
+            total.value = combine(total.value, thread.value_in_lane(total.value, thread.lane ^ distance.value))
     with thread.when(team.leads):
         for k, total in enumerate(totals):
             thread.memory(64).store(team.result_index(len(totals), k), total.value)
+    step.finish()
 
 
-def _terms_of_value(name: str, element: Element, limits: Element | None, *values: Value) -> list[Value]:
+def _terms_of_value(name: str, root: Expression, value: Value) -> list[Value]:
     """What one element contributes to each total."""
-    value = values[0] ^ values[1] if name == "hamming" else values[0]
+    element = root.element
     if name == "bincount":
         return [value.eq(wanted).resize(64) for wanted in range(element.min, element.max + 1)]
-    if limits is not None:
-        value = formulas.excess(value, element, limits)
     if element.kind == "f":
-        return [floats.sort_key(value, element.bits)]
-    if name in _EXTREMES and element == _UINT64:
-        return [value ^ _INT64.min]
-    if name in _EXTREMES or name == "sum":
-        return [value.resize(64, signed=element.signed)]
-    return [value.ne(0).resize(64)]
+        # The magnitude, inverted if the sign is set, is an integer that orders floats and has NaNs at its ends.
+        size = floats.magnitude(value, element.bits).resize(64)
+        return [floats.is_negative(value, element.bits).select(~size, size)]
+    return [value.resize(64, signed=root.low < 0)]
 
 
-def _terms_of_words(
-    thread: Thread, name: str, element: Element, limits: Element | None, *groups: list[Value]
-) -> list[Value]:
-    """What a group, spread over lanes of a power-of-two width, contributes to each total."""
-    lanes = lanes_for(element)
-    words = [a ^ b for a, b in zip(*groups, strict=True)] if name == "hamming" else groups[0]
-    count = len(words) * WORD_BITS // lanes.bits
+def _terms_of_words(thread: Thread, name: str, root: Expression, words: list[Value], bits: int) -> list[Value]:
+    """What a group, in lanes of this width, contributes to each total."""
+    lanes, count = Element(root.exact.kind, bits), len(words) * WORD_BITS // bits
+    shift = bits - 1 if root.element.boolean else 0  # A bool is a flag, at the top of its lane.
 
-    def count_nonzero(words: Iterable[Value]) -> Value:
-        return _total(thread.count_ones(lanewise.nonzero_flags(lanes, word)) for word in words).resize(64)
+    def count_ones(words: Iterable[Value]) -> Value:
+        return _total(map(thread.count_ones, words)).resize(64)
+
+    def count_equal(wanted: int) -> Value:
+        if not root.low <= wanted <= root.high:
+            return thread.constant(0, 64)
+        pattern = lanewise.repeated(wanted << shift & lanes.mask, bits, WORD_BITS)
+        return count - count_ones(lanewise.nonzero_flags(lanes, word ^ pattern) for word in words)
 
     if name == "bincount":
-        wanted = (lanewise.repeated(n & lanes.mask, lanes.bits, WORD_BITS) for n in range(element.min, element.max + 1))
-        return [count - count_nonzero(word ^ pattern for word in words) for pattern in wanted]
-    if limits is not None:
-        words = [fields.excess(word, lanes, limits) for word in words]
-    if name in _EXTREMES:
-        return [_extreme(words, lanes, lanewise.minimum if name == "min" else lanewise.maximum)]
-    if name == "sum":
+        return [count_equal(wanted) for wanted in range(root.element.min, root.element.max + 1)]
+    if name == "add":
         # Flipping its sign bit adds a bias that makes a lane unsigned.
-        signs = lanewise.repeated(-lanes.min, lanes.bits, WORD_BITS)
-        biased = [word ^ signs for word in words]
-        return [(count_nonzero(biased) if lanes.bits == 1 else _sum_lanes(biased, lanes)) + count * lanes.min]
-    return [count_nonzero(words)]
+        biased = [word ^ lanewise.repeated(-lanes.min, bits, WORD_BITS) for word in words]
+        return [(count_ones(biased) if bits == 1 or shift else _sum_lanes(biased, lanes)) + count * lanes.min]
+    on_words = OPERATIONS[_ON_FLAGS.get(name, name) if root.element.boolean else name].on_words
+    assert on_words
+    best, half_bits = functools.reduce(functools.partial(on_words, lanes), words), WORD_BITS // 2
+    while half_bits >= bits:
+        best, half_bits = on_words(lanes, best, best >> half_bits), half_bits // 2
+    return [(fields.interpret(best, lanes) >> shift).resize(64, signed=lanes.signed)]
 
 
 def _total(values: Iterable[Value]) -> Value:
@@ -239,12 +207,3 @@ def _sum_lanes(words: list[Value], lanes: Element) -> Value:
         bits *= 2
     total = _total(lanewise.add_neighbours(word, lanes.bits, bits) for word in words)
     return lanewise.add_neighbours(total, bits, WORD_BITS).resize(64)
-
-
-def _extreme(words: list[Value], lanes: Element, choose: Callable[[Element, Value, Value], Value]) -> Value:
-    best = functools.reduce(functools.partial(choose, lanes), words)
-    half_bits = WORD_BITS // 2
-    while half_bits >= lanes.bits:
-        best = choose(lanes, best, best >> half_bits)
-        half_bits //= 2
-    return fields.interpret(best, lanes).resize(64, signed=lanes.signed)

@@ -5,75 +5,70 @@ from __future__ import annotations
 import math
 from contextlib import AbstractContextManager
 
-from ..backend import Constant
 from ..core import emulation
 from ..core.builder import Value
-from ..core.view import WORD_BITS, Store, View
-from .elementwise import convert
-from .launch import Launch, remembered, threads_sharing
-from .layout import Layout, Operand, Walk, describe
+from ..core.device import View
+from ..core.element import INDEX
+from ..core.layout import WORD_BITS, Shape, StoreMode
+from .launch import launch, threads_sharing
+from .layout import KernelOperand, Traversal, describe
 from .operands import Cursor, load, store, write_word
-from .runtime import Gpu
 from .steps import cast
 from .streams import in_turn
 from .thread import WARP_SIZE, Thread
 
 
-def gather(values: View, source: View, indices: View) -> None:
-    if source.size:
-        _run(source, indices, values, None)
-    else:
-        convert(values, Constant(0, source.element), "wrap")
+def taken_shape(array: View, indices: View, axis: int) -> Shape:
+    return array.shape[:axis] + indices.shape + array.shape[axis + 1 :]
 
 
-def scatter(target: View, indices: View, values: View | Constant, store: Store) -> None:
-    _run(target, indices, values, store)
-
-
-def _run(array: View, indices: View, values: View | Constant, how: Store | None) -> None:
-    (indexed, origin), (lists, origins) = describe(array), describe(indices, values)
+def transfer(array: View, indices: View, values: View | int, how: StoreMode | None, axis: int | None = None) -> None:
+    """Scatter, or gather if there is no store. The indices are flat, or stand for an ``axis`` as in `numpy.take`."""
+    shape = indices.shape if axis is None else taken_shape(array, indices, axis)
+    if 0 in shape:
+        return
+    indexed, origins = describe(array.shape, [array.element], [array])
+    operands, size = indexed.merged(array.ndim).walk.operands, array.size
+    listed = [indices, values if isinstance(values, View) or not array.element.boolean else bool(values)]
+    if axis is not None:
+        # A third list is the array with that axis held at 0. Each index counts from there.
+        before, after = array.strides[:axis], array.strides[axis + 1 :]
+        listed[0] = indices.with_layout(shape, (0,) * axis + indices.strides + (0,) * len(after), indices.offset)
+        listed.append(array.with_layout(shape, before + (0,) * indices.ndim + after, array.offset))
+        indexed, size = indexed._replace(axes=indexed.axes[axis : axis + 1]), array.shape[axis]
+    lists, more = describe(shape, [item.element if isinstance(item, View) else INDEX for item in listed], listed)
+    indexed, lists, count = indexed.merged(array.ndim), lists.merged(len(shape)), math.prod(shape)
+    walks = Traversal(len(indexed.axes), 1, operands), lists.walk
+    numbers = [size, count, *indexed.arguments, *lists.arguments], origins + more
     with in_turn(array, indices, values) as gpu:
-        for launch in _plan(gpu, indexed, lists, how):
-            launch(*origin, *origins)
-
-
-@remembered
-def _plan(gpu: Gpu, indexed: Layout, lists: Layout, how: Store | None) -> list[Launch]:
-    """The launches of a scatter, or of a gather if there is no store."""
-    indexed = indexed.merged(len(indexed.axes))
-    walks, fixed = ((indexed.walk, lists.walk), [math.prod(indexed.shape), *indexed.arguments, *lists.arguments])
-    threads = 1 if how == "plain" else threads_sharing(gpu, lists.shape[0])
-    if how is None:
-        return [Launch(gpu, _gather, walks, threads, fixed)]
-    launches = [Launch(gpu, _scatter, (*walks, how), threads, fixed)]
-    if how == "cas" and indexed.walk.operands[0].placement == "straddling" and not lists.constants[1]:
-        launches.append(Launch(gpu, _mend_straddlers, walks, threads, fixed))
-    return launches
+        threads = 1 if how == "plain" else threads_sharing(gpu, count)
+        launch(gpu, _scatter if how else _gather, (*walks, how) if how else walks, threads, *numbers)
+        if how == "cas" and operands[0].placement == "straddling" and isinstance(values, View):
+            launch(gpu, _mend_straddlers, walks, threads, *numbers)
 
 
 class _Items:
     """An indexed array, and the lists of indices and values."""
 
-    def __init__(self, thread: Thread, indexed: Walk, lists: Walk) -> None:
-        self._thread, self._size = thread, thread.argument()
+    def __init__(self, thread: Thread, indexed: Traversal, lists: Traversal) -> None:
+        self._thread, self._size, self.count = thread, thread.argument(), thread.argument()
         self._indexed, self._lists = Cursor(thread, indexed), Cursor(thread, lists)
-        (self.array,), (self._indices, self.values) = indexed.operands, lists.operands
-        self.count = self._lists.shape[0]
+        (self.array,), (self._indices, self.values, *_) = indexed.operands, lists.operands
 
     def locate(self, item: Value) -> tuple[Value, Value, Value]:
         """Whether an item's index is in range, the position that it selects, and that of its value."""
-        index_position, value_position = self._lists.locate(item)
+        index_position, value_position, *start = self._lists.locate(item)
         signed = self._indices.element.signed
         index = load(self._thread, self._indices, index_position).resize(64, signed=signed)
         if signed:
             index += index.ashr(63) & self._size
-        return index.less(self._size, signed=False), self._indexed.locate(index)[0], value_position
+        return index.less(self._size, signed=False), self._indexed.locate(index, starts=start)[0], value_position
 
     def value_to_store(self, position: Value) -> Value:
         return cast(self._thread, load(self._thread, self.values, position), self.values.element, self.array.element)
 
 
-def _gather(thread: Thread, indexed: Walk, lists: Walk) -> None:
+def _gather(thread: Thread, indexed: Traversal, lists: Traversal) -> None:
     items = _Items(thread, indexed, lists)
     with thread.share_of(items.count) as item:
         in_range, position, value_position = items.locate(item)
@@ -85,7 +80,7 @@ def _gather(thread: Thread, indexed: Walk, lists: Walk) -> None:
         )
 
 
-def _scatter(thread: Thread, indexed: Walk, lists: Walk, how: Store) -> None:
+def _scatter(thread: Thread, indexed: Traversal, lists: Traversal, how: StoreMode) -> None:
     items = _Items(thread, indexed, lists)
     merges = how != "plain" and items.array.placement == "contained"
     loop: AbstractContextManager[Value]
@@ -110,7 +105,13 @@ def _scatter(thread: Thread, indexed: Walk, lists: Walk, how: Store) -> None:
 
 
 def _store_together(
-    thread: Thread, array: Operand, active: Value, word_index: Value, position: Value, value: Value, how: Store
+    thread: Thread,
+    array: KernelOperand,
+    active: Value,
+    word_index: Value,
+    position: Value,
+    value: Value,
+    how: StoreMode,
 ) -> None:
     """The lanes that store to one word pass their elements to the first of them, which writes once."""
     shift = (position % WORD_BITS).resize(WORD_BITS)
@@ -130,7 +131,7 @@ def _store_together(
         write_word(thread, word_index, mask.value, bits.value, how)
 
 
-def _mend_straddlers(thread: Thread, indexed: Walk, lists: Walk) -> None:
+def _mend_straddlers(thread: Thread, indexed: Traversal, lists: Traversal) -> None:
     """After a scatter, make both words of an element come from the same one of its duplicate writers.
 
     The low parts are settled. Only the writers whose low part survived write their high part again.

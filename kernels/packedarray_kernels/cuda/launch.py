@@ -1,39 +1,30 @@
-"""Compile kernels on first use, and remember how to launch them."""
+"""Compile kernels on first use, and launch them."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from . import runtime
 from .runtime import Gpu
 from .thread import BLOCK_SIZE, Thread
 
-_Plan = TypeVar("_Plan")
-# A plan costs more host time than a large kernel runs for, so the recent ones are kept.
-_PLANS_KEPT = 1024
+_Answer = TypeVar("_Answer")
+# Planning costs more host time than a large kernel runs for, so the recent answers are kept.
+_ANSWERS_KEPT = 1024
 
 
-def remembered(plan: Callable[..., _Plan]) -> Callable[..., _Plan]:
-    return functools.lru_cache(_PLANS_KEPT)(plan)
+def remembered(function: Callable[..., _Answer]) -> Callable[..., _Answer]:
+    return functools.lru_cache(_ANSWERS_KEPT)(function)
 
 
-class Launch:
-    """At least ``thread_count`` threads of the kernel that ``emit(thread, *options)`` writes.
-
-    The kernel reads ``fixed`` with `Thread.argument`, and the numbers of each call with `Thread.origin`.
-    """
-
-    def __init__(
-        self, gpu: Gpu, emit: Callable[..., None], options: tuple[Any, ...], thread_count: int, fixed: list[int]
-    ) -> None:
-        self._kernel = functools.partial(_compiled, gpu, emit, options, len(fixed))
-        self._grid = runtime.grid(-(-thread_count // BLOCK_SIZE), BLOCK_SIZE)
-        self._fixed = fixed
-
-    def __call__(self, *origins: int) -> None:
-        runtime.start(self._kernel(len(origins)), self._grid, *self._fixed, *origins)
+def launch(
+    gpu: Gpu, emit: Callable[..., None], options: Hashable, threads: int, arguments: list[int], origins: list[int]
+) -> None:
+    """Queue at least this many threads of the kernel that ``emit(thread, *options)`` writes."""
+    kernel = _compiled(gpu, emit, options, len(arguments), len(origins))
+    runtime.start(kernel, -(-threads // BLOCK_SIZE), BLOCK_SIZE, *arguments, *origins)
 
 
 def threads_sharing(gpu: Gpu, count: int) -> int:
@@ -44,10 +35,10 @@ def threads_sharing(gpu: Gpu, count: int) -> int:
 
 @functools.cache
 def _compiled(
-    gpu: Gpu, emit: Callable[..., None], options: tuple[Any, ...], fixed_count: int, origin_count: int
+    gpu: Gpu, emit: Callable[..., None], options: tuple[Hashable, ...], argument_count: int, origin_count: int
 ) -> Any:
-    def body(ir_builder: Any, arguments: list[Any]) -> None:
-        emit(Thread(ir_builder, arguments[:fixed_count], arguments[fixed_count:]), *options)
+    def body(ir_builder: Any, numbers: list[Any]) -> None:
+        emit(Thread(ir_builder, numbers[:argument_count], numbers[argument_count:]), *options)
 
     body.__name__ = "packedarray" + emit.__name__
-    return runtime.compile_kernel(body, fixed_count + origin_count)
+    return runtime.compile_kernel(body, argument_count + origin_count)

@@ -3,17 +3,20 @@
 A *group* is a fixed number of neighbouring elements of a row. Where rows are dense, a thread takes a group at
 a time with wide accesses. The ends of those rows, and all other layouts, are taken element by element.
 
-A layout holds no addresses, so the launches planned for it serve every array that is laid out alike.
+Which kernels a call needs depends on no address or length, so that choice is remembered. The rest is arithmetic.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..backend import Constant
+from ..core.device import View
 from ..core.element import Element
-from ..core.view import WORD_BITS, Placement, Shape, View
+from ..core.layout import WORD_BITS, Placement, Shape, placement
+from ..core.views import broadcast
+from .launch import remembered
 from .memory import address
 
 VECTOR_BITS = 128
@@ -21,7 +24,7 @@ VECTOR_BITS = 128
 _FEWEST_FOR_GROUPS = 1024
 
 
-class Operand(NamedTuple):
+class KernelOperand(NamedTuple):
     """What a kernel knows about an operand when it is compiled."""
 
     element: Element
@@ -33,132 +36,165 @@ class Operand(NamedTuple):
     vector_words: int = 0
 
 
-class Walk(NamedTuple):
-    """What a kernel knows about a layout when it is compiled."""
+class Traversal(NamedTuple):
+    """What a kernel knows about a `Geometry` when it is compiled."""
 
     ndim: int
     group: int
-    operands: tuple[Operand, ...]
+    operands: tuple[KernelOperand, ...]
 
 
-class Axis(NamedTuple):
+class JointAxis(NamedTuple):
     length: int
     # One for each operand, in bits.
     strides: Shape
 
 
-class Layout(NamedTuple):
-    """Operands of one shape. Each step of the last axis covers ``group`` elements.
+class Geometry(NamedTuple):
+    """Operands of one shape.
 
     An operand starts at its offset from an *origin*: the address, in bits, of a 16-byte boundary.
-    A constant has its value for an origin, as a signed 64-bit number.
+    A constant has its value for an origin.
     """
 
     elements: tuple[Element, ...]
     constants: tuple[bool, ...]
     offsets: Shape
-    axes: tuple[Axis, ...]
-    group: int = 1
+    axes: tuple[JointAxis, ...]
 
     @property
     def shape(self) -> Shape:
         return tuple(axis.length for axis in self.axes)
 
     @property
-    def walk(self) -> Walk:
-        return Walk(len(self.axes), self.group, tuple(map(self._operand, range(len(self.elements)))))
+    def walk(self) -> Traversal:
+        """Element by element."""
+        return self._cut(1, False).ends
 
     @property
     def arguments(self) -> list[int]:
         """What `operands.Cursor` reads."""
         return [*self.offsets, *(number for axis in self.axes for number in (axis.length, *axis.strides))]
 
-    def simplified(self, kept: int = 0) -> Layout:
+    def simplified(self, kept: int = 0) -> Geometry:
         """Reverse, sort and merge the axes after the first ``kept``, to follow the first operand."""
         offsets, axes = self.offsets, []
         for axis in sorted(self.axes[kept:], key=lambda axis: -(abs(axis.strides[0]) or math.inf)):
             if axis.strides[0] < 0:
                 offsets = _moved(offsets, axis, axis.length - 1)
-                axis = Axis(axis.length, _scaled(axis, -1))
+                axis = JointAxis(axis.length, _scaled(axis, -1))
             axes.append(axis)
         return self._replace(offsets=offsets, axes=self.axes[:kept] + self._merged(tuple(axes)))
 
-    def merged(self, count: int) -> Layout:
+    def merged(self, count: int) -> Geometry:
         """Merge the first ``count`` axes where that keeps their order."""
         return self._replace(axes=self._merged(self.axes[:count]) + self.axes[count:])
 
-    def split(self, group: int, *, writes: bool) -> list[Layout]:
+    def split(self, group: int, *, writes: bool) -> list[tuple[Traversal, Geometry]]:
         """The groups in the middle of each row, and the elements before and after them.
 
         If the kernel ``writes`` the first operand, its groups are whole words.
         """
-        steps = zip(self.axes[-1].strides, self.elements, strict=True)
-        dense = all(step in (0, element.bits) for step, element in steps)
-        if not dense or group == 1 or math.prod(self.shape) < _FEWEST_FOR_GROUPS:
-            return [self]
-        head = self._elements_before_boundary(group)
-        if head is None and writes:
-            return [self]
-        head = head or 0
-        count, tail = divmod(self.shape[-1] - head, group)
-        if self._columns(head, count, group)._overruns(tail):
-            count, tail = count - 1, tail + group
-        if count <= 0:
-            return [self]
-        parts = (self._columns(head, count, group), self._columns(0, head), self._columns(head + count * group, tail))
-        return [part for part in parts if part.shape[-1]]
+        (ends, middle, head, least_tail), length = self._cut(group, writes), self.axes[-1].length
+        count = (length - head - least_tail) // group
+        if middle is None or count <= 0 or math.prod(self.shape) < _FEWEST_FOR_GROUPS:
+            return [(ends, self)]
+        stop = head + count * group
+        parts = [(middle, head, count), (ends, 0, head), (ends, stop, length - stop)]
+        return [(walk, self._columns(start, steps, walk.group)) for walk, start, steps in parts if steps]
 
-    def _elements_before_boundary(self, group: int) -> int | None:
-        """How many to skip so that the first operand allows its widest access. None if not even a word's."""
-        bits, offset = self.elements[0].bits, self.offsets[0]
-        *outer, inner = (axis.strides[0] for axis in self.axes)
-        boundary = math.gcd(VECTOR_BITS, group * bits, *outer)
-        unit = math.gcd(bits, boundary)
-        if boundary < WORD_BITS or offset % unit or not inner:
-            return None
-        return -(offset // unit) * phase_factor(bits, boundary) % period(bits, boundary)
+    def _cut(self, group: int, writes: bool) -> _Cut:
+        *outer, inner = (axis.strides for axis in self.axes)
+        offsets = [offset % VECTOR_BITS for offset in self.offsets]
+        rows = map(math.gcd, [VECTOR_BITS] * len(inner), *outer)
+        return _cut(
+            tuple(map(_Phase, self.elements, self.constants, offsets, rows, inner)), len(self.axes), group, writes
+        )
 
-    def _overruns(self, tail: int) -> bool:
-        """Whether the last group could read past another library's array, which may end within a word."""
-        unaligned = [o.element.bits for o in self.walk.operands if not o.uniform and not o.vector_words]
-        return any(bits in (8, 16) and tail * bits < WORD_BITS - 8 for bits in unaligned)
-
-    def _columns(self, start: int, count: int, group: int = 1) -> Layout:
+    def _columns(self, start: int, count: int, group: int) -> Geometry:
         *outer, inner = self.axes
-        axes = (*outer, Axis(count, _scaled(inner, group)))
-        return self._replace(offsets=_moved(self.offsets, inner, start), axes=axes, group=group)
+        return self._replace(
+            offsets=_moved(self.offsets, inner, start), axes=(*outer, JointAxis(count, _scaled(inner, group)))
+        )
 
-    def _operand(self, k: int) -> Operand:
-        element, offset, strides = (self.elements[k], self.offsets[k], tuple(axis.strides[k] for axis in self.axes))
-        if self.group > 1 and strides[-1]:
-            return Operand(element, "straddling", False, False, math.gcd(VECTOR_BITS, offset, *strides) // WORD_BITS)
-        placement = "whole" if element.bits == 64 else View(None, element, self.shape, strides, offset).placement
-        return Operand(element, placement, self.constants[k], uniform=self.group > 1)
-
-    def _merged(self, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    def _merged(self, axes: tuple[JointAxis, ...]) -> tuple[JointAxis, ...]:
         """The fewest axes that visit the same positions in the same order, but at least one."""
-        merged: list[Axis] = []
+        merged: list[JointAxis] = []
         for axis in axes:
-            if merged and merged[-1].strides == _scaled(axis, axis.length):
-                merged[-1] = Axis(merged[-1].length * axis.length, axis.strides)
+            if axis.length > 1 and merged and merged[-1].strides == _scaled(axis, axis.length):
+                merged[-1] = JointAxis(merged[-1].length * axis.length, axis.strides)
             elif axis.length > 1:
                 merged.append(axis)
-        return tuple(merged) or (Axis(1, (0,) * len(self.elements)),)
+        return tuple(merged) or (JointAxis(1, (0,) * len(self.elements)),)
 
 
-def describe(first: View, *others: View | Constant) -> tuple[Layout, list[int]]:
-    """The layout of some operands, and their origins."""
+class _Phase(NamedTuple):
+    """How an operand lies against 16-byte boundaries. Its rows start multiples of ``row_bits`` apart."""
+
+    element: Element
+    constant: bool
+    offset: int
+    row_bits: int
+    step: int
+
+    def operand(self, group: int = 1, skipped: int = 0) -> KernelOperand:
+        if group > 1 and self.step:
+            alignment = math.gcd(self.row_bits, self.offset + skipped * self.step, group * self.step)
+            return KernelOperand(self.element, "straddling", False, False, alignment // WORD_BITS)
+        where = placement(self.element.bits, (2, 2), (self.row_bits, self.step), self.offset)
+        return KernelOperand(self.element, "whole" if self.element.bits == 64 else where, self.constant, group > 1)
+
+    def elements_before_boundary(self, group: int) -> int | None:
+        """How many to skip to allow the widest access. None if not even a word's."""
+        bits = self.element.bits
+        boundary = math.gcd(self.row_bits, group * bits)
+        unit = math.gcd(bits, boundary)
+        if boundary < WORD_BITS or self.offset % unit or not self.step:
+            return None
+        return -(self.offset // unit) * phase_factor(bits, boundary) % period(bits, boundary)
+
+
+class _Cut(NamedTuple):
+    """How to divide rows of any length: ``head`` elements, then groups, then at least ``least_tail`` elements."""
+
+    ends: Traversal
+    middle: Traversal | None = None
+    head: int = 0
+    least_tail: int = 0
+
+
+@remembered
+def _cut(phases: tuple[_Phase, ...], ndim: int, group: int, writes: bool) -> _Cut:
+    ends, head = (
+        Traversal(ndim, 1, tuple(phase.operand() for phase in phases)),
+        phases[0].elements_before_boundary(group),
+    )
+    if group == 1 or (head is None and writes) or any(phase.step not in (0, phase.element.bits) for phase in phases):
+        return _Cut(ends)
+    middle = Traversal(ndim, group, tuple(phase.operand(group, head or 0) for phase in phases))
+    # An unaligned group is read up to 3 bytes past its end, and another library's array may end within a word.
+    unaligned = {o.element.bits for o in middle.operands if not o.uniform and not o.vector_words}
+    return _Cut(ends, middle, head or 0, 3 if 8 in unaligned else 2 if 16 in unaligned else 0)
+
+
+def first_bit(view: View) -> int:
+    """The address, in bits, of the element whose indices are all zero."""
+    return 8 * address(view.data) + view.offset
+
+
+def describe(shape: Shape, elements: Sequence[Element], sources: Sequence[View | int]) -> tuple[Geometry, list[int]]:
+    """The geometry of operands that are broadcast to a shape and read as these elements, and their origins."""
     rows, origins = [], []
-    for source in (first, *others):
-        if isinstance(source, Constant):
-            origin, offset, strides = (int(source.value) + 2**63) % 2**64 - 2**63, 0, (0,) * first.ndim
+    for source in sources:
+        if isinstance(source, View):
+            position = first_bit(source)
+            origins.append(position & -VECTOR_BITS)
+            rows.append((False, position % VECTOR_BITS, *broadcast(source, shape).strides))
         else:
-            position = 8 * address(source.data) + source.offset
-            origin, offset, strides = position & -VECTOR_BITS, position % VECTOR_BITS, source.strides
-        rows.append((source.element, isinstance(source, Constant), offset, *strides))
-        origins.append(origin)
-    elements, constants, offsets, *by_axis = zip(*rows, strict=True)
-    return Layout(elements, constants, offsets, tuple(map(Axis, first.shape, by_axis))), origins
+            origins.append(source)
+            rows.append((True, 0, *(0,) * len(shape)))
+    constants, offsets, *by_axis = zip(*rows, strict=True)
+    return Geometry(tuple(elements), constants, offsets, tuple(map(JointAxis, shape, by_axis))), origins
 
 
 def period(bits: int, boundary: int = WORD_BITS) -> int:
@@ -174,13 +210,9 @@ def phase_factor(bits: int, boundary: int = WORD_BITS) -> int:
     return pow(bits // math.gcd(bits, boundary), -1, period(bits, boundary))
 
 
-def round_up_to_power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()
-
-
-def _moved(offsets: Shape, axis: Axis, steps: int) -> Shape:
+def _moved(offsets: Shape, axis: JointAxis, steps: int) -> Shape:
     return tuple(offset + steps * stride for offset, stride in zip(offsets, axis.strides, strict=True))
 
 
-def _scaled(axis: Axis, factor: int) -> Shape:
+def _scaled(axis: JointAxis, factor: int) -> Shape:
     return tuple(factor * stride for stride in axis.strides)

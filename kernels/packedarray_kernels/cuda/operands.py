@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from ..core import emulation
 from ..core.builder import Value
-from ..core.view import WORD_BITS, Store
+from ..core.layout import WORD_BITS, StoreMode
 from ..emit.access import Access
 from . import fields
-from .layout import Operand, Walk
+from .layout import KernelOperand, Traversal
 from .thread import Thread
 
 
 class Cursor:
-    """A `Layout` in a kernel, read from its next arguments and origins."""
+    """A `Geometry` in a kernel, read from its next arguments and origins."""
 
-    def __init__(self, thread: Thread, walk: Walk) -> None:
+    def __init__(self, thread: Thread, walk: Traversal) -> None:
         def read_for_each_operand() -> list[Value]:
             # Knowing that a constant never moves lets the compiler keep its work out of loops.
             return [thread.argument() * int(not operand.constant) for operand in walk.operands]
@@ -39,18 +39,18 @@ class Cursor:
         return positions
 
 
-def load(thread: Thread, operand: Operand, position: Value) -> Value:
+def load(thread: Thread, operand: KernelOperand, position: Value) -> Value:
     """One element's value, `fields.value_bits` wide."""
     access = Access(operand.element, operand.placement)
     value = position if operand.constant else access.load(thread.memory(), position)
     return value.resize(fields.value_bits(operand.element))
 
 
-def store(thread: Thread, operand: Operand, position: Value, value: Value, how: Store = "clear_set") -> None:
+def store(thread: Thread, operand: KernelOperand, position: Value, value: Value, how: StoreMode = "clear_set") -> None:
     Access(operand.element, operand.placement).store(thread.memory(), position, value, how)
 
 
-def write_word(thread: Thread, index: Value, mask: Value, bits: Value, how: Store = "clear_set") -> None:
+def write_word(thread: Thread, index: Value, mask: Value, bits: Value, how: StoreMode = "clear_set") -> None:
     """As `emulation.write_bits`, but a word that is replaced whole needs no atomics."""
     with thread.when(mask.eq(-1)):
         thread.memory().store(index, bits)
@@ -58,7 +58,7 @@ def write_word(thread: Thread, index: Value, mask: Value, bits: Value, how: Stor
         emulation.write_bits(thread.memory(), index, mask, bits, how)
 
 
-def load_group(thread: Thread, operand: Operand, position: Value, count: int) -> list[Value]:
+def load_group(thread: Thread, operand: KernelOperand, position: Value, count: int) -> list[Value]:
     """The words that ``count`` elements would fill, if they started on a word boundary."""
     if operand.uniform:
         return fields.repeat(load(thread, operand, position), operand.element.bits, count)
@@ -75,14 +75,14 @@ def load_group(thread: Thread, operand: Operand, position: Value, count: int) ->
     return [(pair >> place.shift).resize(WORD_BITS) for pair in pairs]
 
 
-def load_values(thread: Thread, operand: Operand, position: Value, count: int) -> list[Value]:
+def load_values(thread: Thread, operand: KernelOperand, position: Value, count: int) -> list[Value]:
     """The values of a group, or of one element."""
     if count == 1 or operand.uniform:
         return [load(thread, operand, position)] * count
     return fields.split(load_group(thread, operand, position, count), operand.element, count)
 
 
-def store_group(thread: Thread, operand: Operand, position: Value, words: list[Value]) -> None:
+def store_group(thread: Thread, operand: KernelOperand, position: Value, words: list[Value]) -> None:
     width = operand.vector_words
     for k in range(0, len(words), width):
         thread.store_words(position // WORD_BITS + k, words[k : k + width])

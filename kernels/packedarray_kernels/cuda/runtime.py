@@ -18,7 +18,7 @@ from numba.cuda.cudadrv.driver import driver as driver
 from numba.cuda.dispatcher import _Kernel
 from numba.cuda.extending import intrinsic
 
-from ..core.view import Shape
+from ..core.layout import Shape
 
 # The handle of the legacy default stream, on which all of this back end's work runs.
 STREAM = 1
@@ -130,10 +130,8 @@ def accept_argument(type_class: type, flatten: Callable[[Any, Any], tuple[Any, A
     _Kernel._prepare_args = prepare_flattened
 
 
-def grid(blocks: int, threads_per_block: int) -> Any:
-    return LaunchConfig(grid=blocks, block=threads_per_block)
-
-
-def start(kernel: Any, grid: Any, *arguments: int) -> None:
+def start(kernel: Any, blocks: int, block_size: int, *arguments: int) -> None:
     """Queue a kernel as its dispatcher would, without the time that it spends on each argument."""
-    launch(LEGACY_DEFAULT_STREAM, grid, kernel.kernel, *map(int, arguments))  # NumPy's may be narrower.
+    # Each goes as a signed 64-bit number. NumPy's integers may be narrower, and a scalar may be a uint64.
+    numbers = [(int(number) + 2**63) % 2**64 - 2**63 for number in arguments]
+    launch(LEGACY_DEFAULT_STREAM, LaunchConfig(grid=blocks, block=block_size), kernel.kernel, *numbers)

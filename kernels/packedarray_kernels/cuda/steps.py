@@ -1,154 +1,127 @@
-"""What an elementwise kernel computes: from one value of each source, or from whole words where it can."""
+"""An expression in a kernel: on one value of each operand, or on whole words where it can be."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
-from .. import formulas
-from ..core import lanewise
+import numpy as np
+
+from ..core import expression
 from ..core.builder import Value
 from ..core.element import Element
-from ..core.view import WORD_BITS
-from . import fields, floats
-from .layout import round_up_to_power_of_two
+from ..core.evaluation import Result, evaluate
+from ..core.expression import Expression
+from ..core.layout import WORD_BITS
+from ..core.programs import Operands
+from ..core.words import evaluate_words, fits_words
+from . import fields
+from .launch import remembered
+from .layout import KernelOperand, first_bit
+from .memory import address, download, zeros
+from .operands import load, load_group, load_values
 from .thread import Thread
 
 
-def _negated(element: Element, flags: Value) -> Value:
-    return flags ^ lanewise.repeated(1 << element.bits - 1, element.bits, WORD_BITS)
+class Formula(NamedTuple):
+    """An expression, and what each call needs to know of it."""
+
+    root: Expression
+    # The arrays, then the scalars. A kernel walks over them in this order.
+    leaves: tuple[Expression, ...]
+    # The slots of the lookup tables.
+    tables: tuple[int, ...]
+    can_fault: bool
+    # The only leaf, if the expression does no more than wrap it.
+    copied: Expression | None
+    on_single_bits: Expression | None
 
 
-def _where(element: Element, condition: Value, a: Value, b: Value) -> Value:
-    return lanewise.select(element, lanewise.nonzero_flags(element, condition), a, b)
+@remembered
+def formula_of(root: Expression) -> Formula:
+    read = expression.operands(root)
+    leaves = tuple(node for name in ("array", "scalar") for node in read if node.name == name)
+    tables = tuple({node.slot: None for node in read if node.name == "lookup"})
+    can_fault = any(node.can_fault for node in expression.nodes(root))
+    source = root.arguments[0] if root.name == "wrap" and not can_fault else root
+    return Formula(
+        root, leaves, tables, can_fault, source if source in leaves else None, expression.on_single_bits(root)
+    )
 
 
-_LANE_RESULTS: dict[str, Callable[..., Value]] = lanewise.BITWISE | lanewise.ARITHMETIC | {"where": _where}
-_LANE_FLAGS: dict[str, Callable[..., Value]] = {
-    "not_equal": lambda element, a, b: lanewise.nonzero_flags(element, a ^ b),
-    "equal": lambda element, a, b: _negated(element, lanewise.nonzero_flags(element, a ^ b)),
-    "less": lanewise.less_flags,
-    "greater": lambda element, a, b: lanewise.less_flags(element, b, a),
-    "greater_equal": lambda element, a, b: _negated(element, lanewise.less_flags(element, a, b)),
-    "less_equal": lambda element, a, b: _negated(element, lanewise.less_flags(element, b, a)),
-}
+def lane_widths(root: Expression, group: int) -> list[int]:
+    """The lanes in which a group fills whole words and can be computed, narrowest first. A word has two or more."""
+    return [bits for bits in (1, 2, 4, 8, 16) if bits * group >= WORD_BITS and fits_words(root, bits)]
 
 
 def cast(thread: Thread, value: Value, source: Element, target: Element) -> Value:
     """A value whose low bits are what the target stores."""
-    if target.boolean:
-        return value.ne(0).resize(WORD_BITS)
-    if target.kind == "f":
-        return floats.from_integer(thread, value, source.signed, target.bits)
-    return value.resize(fields.value_bits(target), signed=source.signed)
+    root = expression.convert(expression.array(0, source), target)
+    result = evaluate(root, thread, lambda node: value, least_bits=WORD_BITS, stored=True)
+    return result.value.resize(fields.value_bits(target))
+
+
+class Extras:
+    """The origins that a `Step` reads in one call: its tables' and, if it ``checks``, a word's to set on a fault."""
+
+    def __init__(self, formula: Formula, operands: Operands, checks: bool) -> None:
+        self._flags = [zeros((1,), np.uint32)] if checks else []
+        self.origins = [*(first_bit(operands[slot]) for slot in formula.tables), *map(address, self._flags)]
+
+    def faulted(self) -> bool:
+        return any(download(flag)[0] for flag in self._flags)
 
 
 class Step:
-    """One of `formulas.FORMULAS`. The other steps derive from it."""
+    """Loads a group of each leaf, and computes an expression on them."""
 
-    def __init__(self, thread: Thread, name: str, target: Element, sources: list[Element]) -> None:
-        self.thread, self.name, self.target, self.sources = thread, name, target, sources
-        # The integer type that the formula works in. A wider target gets the carries.
-        common = formulas.common_element(*sources)
-        self._working = common if target.boolean else Element(common.kind, max(common.bits, target.bits))
+    def __init__(
+        self, thread: Thread, root: Expression, operands: Sequence[KernelOperand], group: int, checks: bool
+    ) -> None:
+        self._thread, self._root, self._operands, self._group = thread, root, operands, group
+        formula = formula_of(root)
+        self._slots = [leaf.slot for leaf in formula.leaves]
+        self._tables = {slot: thread.origin() for slot in formula.tables}
+        self._flag = thread.origin() if checks else None
+        self._faults = thread.variable(thread.constant(0, WORD_BITS))
 
-    @property
-    def takes_words(self) -> bool:
-        """Whether `on_words` can be used."""
-        if self.name not in _LANE_RESULTS and self.name not in _LANE_FLAGS:
-            return False
-        return fields.has_lanes(self._lanes) and fields.convertible(self._result, self.target)
+    def values(self, positions: Sequence[Value], *, stored: bool) -> list[Value]:
+        """The value of each element, or if it is to be ``stored``, its bits with anything above them."""
+        sources = zip(self._slots, self._operands, positions, strict=True)
+        loaded = {slot: load_values(self._thread, operand, at, self._group) for slot, operand, at in sources}
+        reads = [partial(self._read, loaded, k) for k in range(self._group)]
+        results = (evaluate(self._root, self._thread, read, least_bits=WORD_BITS, stored=stored) for read in reads)
+        return [self._noted(result).resize(fields.value_bits(self._root.element)) for result in results]
 
-    def on_values(self, *values: Value) -> Value:
-        common = self._working
-        operands = [cast(self.thread, v, source, common) for v, source in zip(values, self.sources, strict=True)]
-        result = formulas.FORMULAS[self.name](common.signed, *operands)
-        if result.bits == 1:
-            return cast(self.thread, result.resize(WORD_BITS), Element("u", 1), self.target)
-        return cast(self.thread, fields.interpret(result, common), common, self.target)
-
-    def on_words(self, count: int, *groups: list[Value]) -> list[Value]:
-        lanes = self._lanes
-        operands = [fields.convert(g, source, lanes, count) for g, source in zip(groups, self.sources, strict=True)]
-        columns = zip(*operands, strict=True)
-        if self.name in _LANE_FLAGS:
-            words = [_LANE_FLAGS[self.name](lanes, *column) >> lanes.bits - 1 for column in columns]
-        else:
-            words = [_LANE_RESULTS[self.name](lanes, *column) for column in columns]
-        words = fields.convert(words, lanes, self._result, count)
-        return fields.convert(words, self._result, self.target, count)
+    def words(self, positions: Sequence[Value], bits: int) -> list[Value]:
+        """The values in lanes of one of the `lane_widths`. Bools are flags."""
+        sources = zip(self._slots, self._operands, positions, strict=True)
+        loaded = {slot: self._in_lanes(operand, at, bits) for slot, operand, at in sources}
+        reads = [partial(self._read, loaded, k) for k in range(self._group * bits // WORD_BITS)]
+        like = self._thread.constant(0, WORD_BITS)
+        return [self._noted(evaluate_words(self._root, bits, like, read)) for read in reads]
 
     def finish(self) -> None:
         """Emit what a thread does after its last element."""
+        if self._flag is not None:
+            with self._thread.when(self._faults.value.ne(0)):
+                self._thread.memory().store(self._flag // 4, self._thread.constant(1, WORD_BITS))
 
-    @property
-    def _result(self) -> Element:
-        return Element("u", 1) if self.name in _LANE_FLAGS else self._working
+    def _in_lanes(self, operand: KernelOperand, position: Value, bits: int) -> list[Value]:
+        if operand.uniform:
+            return fields.repeat(load(self._thread, operand, position), bits, self._group)
+        words = load_group(self._thread, operand, position, self._group)
+        return fields.convert(words, operand.element, Element("u", bits), self._group)
 
-    @property
-    def _lanes(self) -> Element:
-        return lanes_for(self._working)
+    def _read(self, loaded: dict[int, list[Value]], k: int, node: Expression, codes: Value | None = None) -> Value:
+        if codes is None:
+            return loaded[node.slot][k]
+        entry = node.element.unpacked
+        index = self._tables[node.slot] // entry.bits + codes.resize(64)
+        return fields.interpret(self._thread.memory(entry.bits).load(index), entry)
 
-
-class Convert(Step):
-    """Wrap or saturate, as the name says. A float source must hold no NaN, and cannot have a float target."""
-
-    @property
-    def takes_words(self) -> bool:
-        return self.name != "saturate" and fields.convertible(self.sources[0], self.target)
-
-    def on_values(self, *values: Value) -> Value:
-        value, source = values[0], self.sources[0]
-        if source.kind == "f" and self.target.boolean:
-            value = floats.magnitude(value, source.bits)
-        elif source.kind == "f":
-            value, source = floats.truncate(value, source.bits, wraps=self.name == "wrap"), Element("i", 64)
-        if self.name == "saturate":
-            value = formulas.saturate(value, source, self.target)
-        return cast(self.thread, value, source, self.target)
-
-    def on_words(self, count: int, *groups: list[Value]) -> list[Value]:
-        return fields.convert(groups[0], self.sources[0], self.target, count)
-
-
-class CheckedConvert(Convert):
-    """Wrap, and set the word at the kernel's next origin if a value did not fit."""
-
-    def __init__(self, thread: Thread, name: str, target: Element, sources: list[Element]) -> None:
-        super().__init__(thread, name, target, sources)
-        self._flag_address = thread.origin()
-        self._excess = thread.variable(thread.constant(0, fields.value_bits(sources[0])))
-
-    @property
-    def takes_words(self) -> bool:
-        source = self.sources[0]
-        return fields.has_lanes(source) and source.bits >= self.target.bits and not source.boolean
-
-    def on_values(self, *values: Value) -> Value:
-        self._excess.value |= formulas.excess(values[0], self.sources[0], self.target)
-        return super().on_values(*values)
-
-    def on_words(self, count: int, *groups: list[Value]) -> list[Value]:
-        self._excess.value |= fields.union(fields.excess(word, self.sources[0], self.target) for word in groups[0])
-        return super().on_words(count, *groups)
-
-    def finish(self) -> None:
-        with self.thread.when(self._excess.value.ne(0)):
-            self.thread.memory().store(self._flag_address // 4, self.thread.constant(1, WORD_BITS))
-
-
-class Lookup(Step):
-    """Index the table at the kernel's next origin."""
-
-    def __init__(self, thread: Thread, name: str, target: Element, sources: list[Element]) -> None:
-        super().__init__(thread, name, target, sources)
-        self._entry_bits = target.unpacked.bits
-        self._first_entry = thread.origin() // (self._entry_bits // 8)
-
-    def on_values(self, *values: Value) -> Value:
-        entry = self.thread.memory(self._entry_bits).load(self._first_entry + values[0].resize(64))
-        return entry.resize(fields.value_bits(self.target))
-
-
-def lanes_for(element: Element) -> Element:
-    """The narrowest integer element of a power-of-two width that holds this one."""
-    return Element("i" if element.signed else "u", round_up_to_power_of_two(element.bits))
+    def _noted(self, result: Result) -> Value:
+        for fault in result.faults:
+            self._faults.value |= (fault.ne(0) if fault.bits > WORD_BITS else fault).resize(WORD_BITS)
+        return result.value

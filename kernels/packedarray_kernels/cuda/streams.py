@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from cuda.bindings.driver import CUevent_flags
 
-from ..core.view import View
+from ..core.device import View
 from .runtime import STREAM, Gpu, current_gpu, driver
 
 

@@ -60,11 +60,11 @@ class Thread(LlvmBuilder):
         self.index = self._special_register("ctaid.x").resize(64) * BLOCK_SIZE + in_block.resize(64)
 
     def argument(self) -> Value:
-        """The next of the numbers that the plan fixed."""
+        """The next of the launch's lengths, strides and offsets."""
         return self.wrap(next(self._arguments))
 
     def origin(self) -> Value:
-        """The next of the addresses and constants that this call was given."""
+        """The next of the launch's addresses and scalars."""
         return self.wrap(next(self._origins))
 
     def share_of(self, count: Value) -> AbstractContextManager[Value]:
@@ -91,6 +91,19 @@ class Thread(LlvmBuilder):
         for k, word in enumerate(words):
             vector = self.ir.insert_element(vector, word.handle, ir.IntType(32)(k))
         self.ir.store(vector, self._vector_address(index, len(words)), align=4 * len(words))
+
+    def to_float(self, value: Value, signed: bool, bits: int) -> Value:
+        if bits != 16:
+            return super().to_float(value, signed, bits)
+        # Rounding twice is harmless: a float32 holds every integer in the range of a float16.
+        single = self.ir.bitcast(super().to_float(value, signed, 32).handle, ir.FloatType())
+        return self.wrap(self.call("llvm.convert.to.fp16.f32", ir.IntType(16), single))
+
+    def from_float(self, pattern: Value, float_bits: int, bits: int) -> Value:
+        if float_bits != 16:
+            return super().from_float(pattern, float_bits, bits)
+        single = self.call("llvm.convert.from.fp16.f32", ir.FloatType(), pattern.resize(16).handle)
+        return self.wrap(self.ir.fptosi(single, ir.IntType(bits)))
 
     def count_ones(self, word: Value) -> Value:
         return self.wrap(self.call("llvm.ctpop.i32", word.handle.type, word.handle))

@@ -14,7 +14,10 @@ def signed(pattern, bits):
 
 
 def from_float(number, bits):
-    return int.from_bytes(struct.pack(_FLOAT_FORMATS[bits], number), "little")
+    try:
+        return int.from_bytes(struct.pack(_FLOAT_FORMATS[bits], float(number)), "little")
+    except OverflowError:
+        return from_float(math.copysign(math.inf, number), bits)
 
 
 def to_float(pattern, bits):

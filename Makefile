@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint bench gpu
+.PHONY: demo test test-all lint bench compare gpu
 
 demo: .venv/has-base
 	@$(BIN)/python examples/demo.py $${FILE:+"$$FILE"}
@@ -23,6 +23,11 @@ lint: .venv/has-lint
 bench: .venv/has-bench
 	$(BIN)/python -m pytest -q benchmarks -k "$$ONLY" --benchmark-quiet --benchmark-max-time=0.3 --benchmark-min-rounds=5
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/everyday.py
+
+# Times the working tree beside an earlier revision: `make compare REVISION=HEAD~3`.
+compare: .venv/has-base
+	$(BIN)/python benchmarks/releases.py "$${REVISION:-HEAD}" --only "$$ONLY"
 
 # Installs nothing: it uses the packages that $(PYTHON) has.
 gpu:

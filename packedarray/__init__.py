@@ -8,7 +8,7 @@
 
 from packedarray_kernels.core.threads import get_num_threads, set_num_threads
 
-from . import atomic
+from . import _interop, atomic  # noqa: F401
 from ._array import PackedArray
 from ._creation import (
     asarray,

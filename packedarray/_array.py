@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike as NumpyDTypeLike
 from numpy.typing import NDArray
 
-from packedarray_kernels.core.view import Shape, View
+from packedarray_kernels.core.device import View
+from packedarray_kernels.core.layout import Shape
 
-from . import _device, _layout
+from . import _devices, _layout
 from ._dtypes import BY_ELEMENT, DType, DTypeLike, element_of
 from ._flags import Flags
-from ._hooks import Hooks
 from ._layout import ShapeLike
 from ._methods import Methods
 from ._named_dtypes import int4
-from ._numpy import functions, ufuncs
-from ._numpy.fallback import substitute
-from ._ops import buffers, indexing, printing, repeats, single, transfer
-from ._ops.values import Holder, checked_overflow, unwrap
+from ._operations import buffers, conversion, elements, indexing, manipulation, printing
+from ._planning import dispatch, transfer
+from ._planning.cache import plan
+from ._planning.operands import Holder, checked_overflow, wrap
+from ._planning.values import fit_number
+
+_GET, _SET, _RESHAPE = (indexing.getting,), (indexing.setting,), (manipulation.reshaping,)
+_COPY, _UNPACK = (transfer.copying,), (transfer.unpacking, None, "wrap")
 
 
-class PackedArray(Methods, Hooks):
+class PackedArray(Methods):
     """An n-dimensional array of 1- to 32-bit integers or bools, packed into 32-bit words.
 
     Parameters
@@ -47,22 +50,16 @@ class PackedArray(Methods, Hooks):
     4
     """
 
-    # The last three are filled on first use, to make single elements and kernel calls quick.
-    __slots__ = ("__weakref__", "_reader", "_typed", "_writer")
+    __slots__ = ("__weakref__", "_typed")
     __module__ = "packedarray"
-    _reader: tuple[Callable[[int], int], int, int, Callable[[int], Any]] | None
-    _writer: tuple[Callable[[tuple[Any, ...]], int], int, int] | None
-    _typed: tuple[View, Any]
+    __array_priority__ = 0.0  # That of an ndarray. Dask's tensordot reads it.
+
+    _typed: tuple[View, Any]  # The type that Numba was last told, and for which view.
 
     def __init__(self, shape: ShapeLike, dtype: DTypeLike = int4, *, device: str = "cpu") -> None:
-        self._view = transfer.full(shape, 0, element_of(dtype), _device.checked_device(device))
-        self._reader = self._writer = None
-
-    @staticmethod
-    def _wrap(view: View) -> PackedArray:
-        array = object.__new__(PackedArray)
-        array._view, array._reader, array._writer = view, None, None
-        return array
+        element = element_of(dtype)
+        form = _devices.named(device).form(element)
+        self._view = _devices.allocate(_layout.checked_shape(shape, element.bits), form, True)
 
     @property
     def shape(self) -> Shape:
@@ -70,20 +67,20 @@ class PackedArray(Methods, Hooks):
 
     @property
     def ndim(self) -> int:
-        return self._view.ndim
+        return len(self._view.shape)
 
     @property
     def size(self) -> int:
-        return self._view.size
+        return math.prod(self._view.shape)
 
     @property
     def dtype(self) -> DType:
-        return BY_ELEMENT[self._view.element]
+        return BY_ELEMENT[self._view.form.element]
 
     @property
     def device(self) -> str:
         """Where the words are: "cpu" or "cuda"."""
-        return _device.device_of(self._view)
+        return self._view.form.device.name
 
     @property
     def nbytes(self) -> int:
@@ -96,7 +93,7 @@ class PackedArray(Methods, Hooks):
 
         It is read-only if it reaches past the ends of a shared buffer.
         """
-        if not _device.on_host(self._view):
+        if not self._view.device.is_host:
             return self._view.data
         words = self._view.data.view()
         words.flags.writeable = self._view.writeable and not buffers.overhangs(self._view.data)
@@ -119,12 +116,12 @@ class PackedArray(Methods, Hooks):
     @property
     def T(self) -> PackedArray:
         """A view with the axes reversed."""
-        return self._wrap(transfer.transposed(self._view))
+        return wrap(_layout.transposed(self._view))
 
     @property
     def mT(self) -> PackedArray:
         """A view with the last two axes swapped."""
-        return self._wrap(_layout.rearranged(self._view, np.matrix_transpose))
+        return wrap(_layout.rearranged(self._view, np.matrix_transpose))
 
     @property
     def real(self) -> PackedArray:
@@ -132,47 +129,25 @@ class PackedArray(Methods, Hooks):
 
     @property
     def imag(self) -> PackedArray:
-        return self._wrap(_layout.read_only(transfer.full(self.shape, 0, self._view.element, self.device)))
+        return wrap(_layout.read_only(transfer.full(self.shape, 0, self._view.form)))
 
     def __getitem__(self, key: Any) -> Any:
-        view = self._view
-        shape = view.shape
-        if type(key) is int and len(shape) == 1 and 0 <= key < shape[0]:
-            position = view.offset + key * view.strides[0]
-        elif (found := single.position_of(view, key)) is not None:
-            position = found
-        else:
-            return wrap(indexing.get(view, key))
-        if self._reader is None:
-            if not _device.on_host(view):
-                return transfer.scalar(view.with_layout((), (), position))
-            element = view.element
-            self._reader = view.data.item, 32 - element.bits, element.mask, single.scalar_maker(element)
-        word_at, last_shift, mask, make = self._reader
-        word, shift = word_at(position >> 5), position & 31
-        if shift > last_shift:
-            word |= word_at((position >> 5) + 1) << 32
-        return make(word >> shift & mask)
+        if type(key) is int or type(key) is slice or type(key) is tuple or key is ...:
+            return dispatch.call(_GET, self, key)
+        return dispatch.compute(_GET, self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        view = self._view
-        shape = view.shape
-        position: int | None
-        if type(key) is int and len(shape) == 1 and 0 <= key < shape[0]:
+        view, position = self._view, None
+        if type(key) is int and len(shape := view.shape) == 1 and 0 <= key < shape[0]:
             position = view.offset + key * view.strides[0]
-        else:
-            position = single.position_of(view, key)
-        if type(value) is not int and isinstance(value, bool | np.integer | np.bool_):
-            value = int(value)
-        if position is not None and type(value) is int and view.writeable:
-            if self._writer is None and _device.on_host(view):
-                self._writer = _device.cpu.store_kernel(view), view.element.min, view.element.max
-            if self._writer is not None:
-                store, low, high = self._writer
-                if low <= value <= high:
-                    store((view.data, position, value))
-                    return
-        indexing.put(view, key, value)
+        elif type(value) is int and type(key) is tuple:
+            position = elements.position_of(view, key)
+        if position is not None and (type(value) is int or isinstance(value, int | np.integer)) and view.writeable:
+            store, low, high = plan(elements.writer, view.form)
+            if low <= value <= high:
+                store((view, position, value))
+                return
+        dispatch.call(_SET, value, view, key)
 
     def __len__(self) -> int:
         if not self._view.shape:
@@ -246,11 +221,13 @@ class PackedArray(Methods, Hooks):
         >>> pk.asarray([-8, 7], pk.int4).unpack()
         array([-8,  7], dtype=int8)
         """
-        return transfer.unpack(self._view, dtype, out)
+        return (
+            dispatch.call(_UNPACK, self) if dtype is None and out is None else conversion.unpack(self._view, dtype, out)
+        )
 
     def tolist(self) -> Any:
         """The values as nested Python lists."""
-        return np.asarray(self).tolist()
+        return self.__array__().tolist()
 
     def tobytes(self, *, row_align: int | None = None, bitorder: Literal["little", "big"] = "little") -> bytes:
         """The elements as a packed stream in C order. Padding is zero.
@@ -288,11 +265,9 @@ class PackedArray(Methods, Hooks):
         >>> pk.asarray([7, -8], pk.int4).astype(pk.int3, overflow="saturate")
         PackedArray([ 3, -4], dtype=int3)
         """
-        dtype = np.float64 if dtype is None else dtype
         if order in ("F", "f"):
             return self.T.astype(dtype, overflow=overflow, casting=casting).T
-        transfer.check_casting(self._view.element, dtype, casting)
-        result = transfer.astype(self._view, dtype, checked_overflow(overflow), copy)
+        result = conversion.astype(self._view, dtype, checked_overflow(overflow), copy, casting)
         return self if result is self._view else wrap(result)
 
     def view(self, dtype: DTypeLike | None = None) -> PackedArray:
@@ -303,32 +278,36 @@ class PackedArray(Methods, Hooks):
         >>> pk.asarray([0xF8], pk.uint8).view(pk.int4)
         PackedArray([-8, -1], dtype=int4)
         """
-        return self._wrap(_layout.retyped(self._view, element_of(self.dtype if dtype is None else dtype)))
+        return wrap(_layout.retyped(self._view, element_of(self.dtype if dtype is None else dtype)))
 
     def copy(self, order: Any = "C") -> PackedArray:
         """A new array of the same values, with no gaps, in C order or with "F" in Fortran order."""
-        return self._wrap(transfer.copy(self._view, order))
+        return dispatch.call(_COPY, self) if order == "C" else wrap(conversion.copy(self._view, order))
 
     def fill(self, value: Any) -> None:
         """Set every element to one value."""
-        transfer.fill(self._view, value.item() if isinstance(value, PackedArray | np.ndarray) else value)
+        number = value.item() if isinstance(value, (PackedArray, np.ndarray)) else value
+        transfer.assign(self._view, number if type(number) is int else fit_number(number, self._view.element, "raise"))
 
     def reshape(self, *shape: Any, order: Any = "C", copy: bool | None = None) -> PackedArray:
         """As `numpy.reshape`: a view where that is possible, and otherwise a packed copy."""
-        return self._wrap(transfer.reshape(self._view, shape[0] if len(shape) == 1 else shape, order, copy))
+        lengths = shape[0] if len(shape) == 1 else shape
+        if order == "C" and copy is None and type(lengths) in (tuple, int):
+            return dispatch.call(_RESHAPE, self, lengths)
+        return wrap(manipulation.reshape(self._view, lengths, order, copy))
 
     def transpose(self, *axes: Any) -> PackedArray:
         """A view with the axes in another order."""
-        return self._wrap(_layout.rearranged(self._view, np.ndarray.transpose, *axes))
+        return wrap(_layout.rearranged(self._view, np.ndarray.transpose, *axes)) if axes else self.T
 
     def flatten(self, order: Any = "C") -> PackedArray:
         """A 1-D packed copy."""
-        return self._wrap(transfer.ravel(self._view, order, always_copy=True))
+        return wrap(manipulation.ravel(self._view, order, always_copy=True))
 
     def to_device(self, device: str) -> PackedArray:
         """The array on "cpu" or "cuda": itself if it is there already, and otherwise a packed copy."""
-        moved = transfer.to_device(self._view, _device.checked_device(device))
-        return self if moved is self._view else self._wrap(moved)
+        moved = transfer.to_device(self._view, _devices.named(device))
+        return self if moved is self._view else wrap(moved)
 
     def __copy__(self) -> PackedArray:
         return self.copy()
@@ -338,65 +317,25 @@ class PackedArray(Methods, Hooks):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # NumPy pickles the words, out of band too. Pickles name `_unpickle`, so its name and arguments stay.
-        words = buffers.own_words(transfer.to_device(self._view, "cpu"))
+        words = buffers.own_words(transfer.to_host(self._view))
         return _unpickle, (words, self.dtype.name, self.shape, self.device)
 
     def __array__(self, dtype: NumpyDTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        if not _device.on_host(self._view):
+        if not self._view.form.device.is_host:
             raise TypeError("this array is on a CUDA device: copy it with to_device('cpu') first")
         if copy is False:
             raise ValueError("a packed array cannot become a NumPy array without a copy")
-        values: NDArray[Any] = transfer.unpack(self._view, dtype)
+        values: NDArray[Any] = self.unpack(dtype)
         return values
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if method == "__call__" and ufunc.nin == 2 and ufunc.nout == 1 and not ufunc.signature and inputs[0] is self:
-            other, (out,) = inputs[1], options.get("out", (None,))
-            simple = type(other) in (PackedArray, int) and len(options) == (type(out) is PackedArray)
-            if simple:
-                result = repeats.binary(ufunc, self._view, unwrap(other), unwrap(out))
-                return wrap(result) if out is None else out
-        for x in (*inputs, *options.get("out", ())):
-            if getattr(type(x), "__array_ufunc__", None) not in _KNOWN_UFUNC_HANDLERS:
-                return NotImplemented
-        return _on_views(functools.partial(ufuncs.dispatch, ufunc, method), inputs, options)
-
-    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not all(issubclass(kind, PackedArray | np.ndarray) for kind in types):
-            return NotImplemented
-        return _on_views(functools.partial(functions.dispatch, function, types), args, kwargs)
-
-    @property
-    def _numba_type_(self) -> Any:
-        """How Numba finds an argument's type. Asking for it is what first loads the Numba extension."""
-        view = self._view
-        if getattr(self, "_typed", (None,))[0] is not view:
-            self._typed = view, importlib.import_module("packedarray._numba").type_of(view)
-        return self._typed[1]
+    def __sizeof__(self) -> int:
+        """Dask's workers place and spill chunks by this."""
+        return object.__sizeof__(self) + self.size * self._view.element.bits // 8
 
 
-_KNOWN_UFUNC_HANDLERS = (None, np.ndarray.__array_ufunc__, PackedArray.__array_ufunc__)
-
-
-def wrap(result: Any) -> Any:
-    """An operation's result as users see it."""
-    return PackedArray._wrap(result) if isinstance(result, View) else result
-
-
-def _on_views(dispatch: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Unwrap the arguments, and wrap the results. An argument that comes back is the same object."""
-    holders: dict[View, Holder] = {}
-
-    def note(array: Holder) -> View:
-        holders[array._view] = array
-        return array._view
-
-    result = dispatch(*substitute((args, kwargs), Holder, note))
-    if kwargs.get("out") is None and not any(result is given for given in args):
-        result = _device.beside(holders, result)
-    return substitute(result, View, lambda view: holders[view] if view in holders else wrap(view))
+Holder._public = PackedArray
 
 
 def _unpickle(words: NDArray[np.uint32], dtype: str, shape: Shape, device: str) -> PackedArray:
     view = buffers.over_buffer(words, element_of(dtype), shape)
-    return PackedArray._wrap(transfer.to_device(view if view.writeable else transfer.copy(view), device))
+    return wrap(transfer.to_device(view if view.writeable else transfer.copy(view), _devices.named(device)))

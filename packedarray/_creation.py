@@ -7,25 +7,25 @@ from typing import Any, Literal
 
 import numpy as np
 
-from packedarray_kernels.core.element import Element
-from packedarray_kernels.core.view import WORD_BITS, View
-from packedarray_kernels.formulas import narrowest
+from packedarray_kernels.core.device import View
+from packedarray_kernels.core.element import Element, narrowest
+from packedarray_kernels.core.layout import WORD_BITS
 
-from . import _device, _dtypes
+from . import _devices, _dtypes
 from ._array import PackedArray
 from ._dtypes import BY_ELEMENT, DType, DTypeLike, element_of, promote
-from ._layout import ShapeLike
+from ._layout import ShapeLike, checked_shape
 from ._named_dtypes import bool_, int4
-from ._ops import buffers, transfer
-from ._ops.values import as_array, checked_choice, checked_overflow, extremes, fit_number
+from ._operations import buffers
+from ._planning import transfer
+from ._planning.operands import Array, as_array, checked_choice, checked_overflow, dtype_of, unwrap, wrap
+from ._planning.values import extremes, fit_number
 
-_wrap = PackedArray._wrap
 
-
-def _own_element(source: Any) -> Element:
-    if isinstance(source, View):
+def _own_element(source: Array) -> Element:
+    if isinstance(source, View) and source.form.packed:
         return source.element
-    numpy_type = transfer.ordinary_dtype(source)
+    numpy_type = dtype_of(source)
     try:
         return element_of(numpy_type)
     except TypeError:
@@ -57,10 +57,10 @@ def asarray(
     """
     source, policy = as_array(x), checked_overflow(overflow)
     element = _own_element(source) if dtype is None else element_of(dtype)
-    if isinstance(source, View) and source.element == element:
-        packed = x if isinstance(x, PackedArray) else _wrap(source)
+    if isinstance(source, View) and source.form.packed and source.element is element:
+        packed = x if isinstance(x, PackedArray) else wrap(source)
     else:
-        packed = _wrap(transfer.pack(source, element, policy))
+        packed = wrap(transfer.pack(source, element, policy))
     return packed if device is None else packed.to_device(device)
 
 
@@ -72,7 +72,8 @@ def full(shape: ShapeLike, fill_value: Any, dtype: DTypeLike = int4, *, device: 
     >>> pk.full(3, -2, pk.int2)
     PackedArray([-2, -2, -2], dtype=int2)
     """
-    return _wrap(transfer.full(shape, fill_value, element_of(dtype), _device.checked_device(device)))
+    form = _devices.named(device).form(element_of(dtype))
+    return wrap(transfer.full(checked_shape(shape, form.element.bits), unwrap(fill_value), form))
 
 
 def zeros(shape: ShapeLike, dtype: DTypeLike = int4, *, device: str = "cpu") -> PackedArray:
@@ -125,8 +126,8 @@ def full_like(
     """
     source = as_array(a)
     element = _own_element(source) if dtype is None else element_of(dtype)
-    place = _device.device_of(source) if device is None else device
-    return full(tuple(source.shape) if shape is None else shape, fill_value, BY_ELEMENT[element], device=place)
+    place = _devices.device_of(source).name if device is None else device
+    return full(source.shape if shape is None else shape, fill_value, BY_ELEMENT[element], device=place)
 
 
 def zeros_like(
@@ -180,7 +181,7 @@ def frombuffer(
     >>> pk.frombuffer(bytes([0x21, 0xF8]), pk.int4)
     PackedArray([ 1,  2, -8, -1], dtype=int4)
     """
-    return _wrap(buffers.over_buffer(buffer, element_of(dtype), shape, offset, bit_offset, bit_strides, row_align))
+    return wrap(buffers.over_buffer(buffer, element_of(dtype), shape, offset, bit_offset, bit_strides, row_align))
 
 
 def frombytes(
@@ -201,7 +202,7 @@ def frombytes(
     >>> pk.frombytes(bytes([0x12, 0x34, 0x56]), pk.uint12, bitorder="big").tolist() == [0x123, 0x456]
     True
     """
-    return _wrap(buffers.from_bytes(data, element_of(dtype), shape, offset, row_align, bitorder))
+    return wrap(buffers.from_bytes(data, element_of(dtype), shape, offset, row_align, bitorder))
 
 
 def memmap(
@@ -234,7 +235,7 @@ def memmap(
     else:  # No system maps an empty file.
         with open(path, "wb" if access == "w+" else "rb"):
             data = b"" if access == "r" else bytearray()  # type: ignore[assignment]
-    return _wrap(buffers.over_buffer(data, *layout))
+    return wrap(buffers.over_buffer(data, *layout))
 
 
 def _within_a_word(element: Element, what: str) -> DType:
@@ -252,8 +253,7 @@ def min_dtype(x: Any) -> DType:
     uint3 int4
     """
     source = as_array(x)
-    source = _device.ordinary_view(source) if _device.is_device_array(source) else source
-    if (source.element if isinstance(source, View) else source.dtype).kind == "b":
+    if dtype_of(source).kind == "b":
         return bool_
     low, high = extremes(source) if source.size else (0, 0)
     if not low <= high or float("inf") in (-low, high):

@@ -7,13 +7,12 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from packedarray_kernels.core.element import Element
-from packedarray_kernels.core.view import WORD_BITS
-from packedarray_kernels.formulas import common_element
-
-from ._extras import patch_dask
+from packedarray_kernels.core.element import Element, common_element
+from packedarray_kernels.core.layout import WORD_BITS
 
 DTypeLike: TypeAlias = "DType | str | type | np.dtype[Any]"
+# A packed result has an Element, and an ordinary one a NumPy dtype.
+ResultType: TypeAlias = "Element | np.dtype[Any]"
 
 
 @functools.cache
@@ -78,10 +77,6 @@ class DType:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dtype, (self.name,)
-
-    def __dask_tokenize__(self) -> tuple[str, str]:
-        patch_dask()
-        return "packedarray", self.name
 
     def __repr__(self) -> str:
         return f"packedarray.dtype({self.name!r})"
@@ -155,6 +150,16 @@ def packed_or_none(spec: object) -> DType | None:
         name = spec.strip().lower()
         return None if name in _NUMPY_NAMES else _BY_NAME.get(name)
     return spec if isinstance(spec, DType) else None
+
+
+def as_result_type(spec: Any) -> ResultType:
+    """What a ``dtype`` argument asks for, in a form that can be part of a key."""
+    packed = packed_or_none(spec) if isinstance(spec, (DType, str)) else None
+    return packed._element if packed else np.dtype(spec)
+
+
+def unpacked_type(wanted: ResultType) -> np.dtype[Any]:
+    return numpy_dtype(wanted) if isinstance(wanted, Element) else wanted
 
 
 def promote(*elements: Element) -> Element:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import sys
 from types import ModuleType
 
 
@@ -16,9 +15,3 @@ def require(module: str, *, extra: str) -> ModuleType:
             f"this needs packedarray's '{extra}' extra ({error}): "
             f'run `pip install ".[{extra}]"` in a clone of packedarray'
         ) from error
-
-
-def patch_dask() -> None:
-    """Load the patches that make Dask right for packed chunks, if Dask's arrays are in use."""
-    if "dask.array" in sys.modules:
-        importlib.import_module("packedarray._dask")

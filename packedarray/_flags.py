@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from . import _device, _layout
-from ._ops import transfer
-from ._ops.values import Holder
+from packedarray_kernels.core.views import is_dense
+
+from ._layout import transposed
+from ._planning.operands import Holder
 
 
 class Flags:
@@ -23,19 +24,19 @@ class Flags:
     @writeable.setter
     def writeable(self, value: bool) -> None:
         view = self._array._view
-        if value and not view.writeable and not (_device.on_host(view) and view.data.flags.writeable):
+        if value and not view.writeable and not (view.device.is_host and view.data.flags.writeable):
             raise ValueError("cannot make this array writeable: its storage is read-only")
         self._array._view = replace(view, writeable=bool(value))
 
     @property
     def c_contiguous(self) -> bool:
         """Whether the elements follow one another in C order with no gaps."""
-        return _layout.is_dense(self._array._view)
+        return is_dense(self._array._view)
 
     @property
     def f_contiguous(self) -> bool:
         """The same, in Fortran order."""
-        return _layout.is_dense(transfer.transposed(self._array._view))
+        return is_dense(transposed(self._array._view))
 
     def __getitem__(self, name: str) -> bool:
         try:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any, get_args
 
-from packedarray_kernels.core.view import Store
+from packedarray_kernels.core.layout import StoreMode
 
 from ._array import PackedArray
-from ._device import beside
-from ._ops import counting, foreign, transfer
-from ._ops import matmul as products
-from ._ops import scatter as indexed
-from ._ops.values import checked_choice, checked_overflow, packed_view, unwrap
+from ._operations import conversion, counting, linalg
+from ._operations import scatter as indexed
+from ._planning import transfer
+from ._planning.operands import adopt, checked_choice, checked_overflow, packed_view, unwrap
 
 _MODES = ("raise", "drop")
 
@@ -29,7 +28,7 @@ def copyto(dst: PackedArray, src: Any, *, overflow: str = "raise") -> None:
     >>> a
     PackedArray([15,  7,  7,  7], dtype=uint4)
     """
-    transfer.assign(packed_view("dst", dst), src, checked_overflow(overflow))
+    transfer.assign(packed_view("dst", dst), unwrap(src), checked_overflow(overflow))
 
 
 def scatter(
@@ -65,7 +64,7 @@ def scatter(
     >>> a
     PackedArray([-8,  0,  0,  0,  7], dtype=int4)
     """
-    how, policy = checked_choice("store", store, get_args(Store)), checked_overflow(overflow)
+    how, policy = checked_choice("store", store, get_args(StoreMode)), checked_overflow(overflow)
     indexed.scatter(packed_view("a", a), indices, values, how, policy, checked_choice("mode", mode, _MODES))
 
 
@@ -91,8 +90,7 @@ def bincount(a: PackedArray, *, axis: int | tuple[int, ...] | None = None) -> An
     array([[1, 0, 0, 2],
            [0, 2, 1, 0]])
     """
-    view = packed_view("a", a)
-    return beside([view], counting.histogram(view, axis))
+    return counting.histogram(packed_view("a", a), axis)
 
 
 def hamming(a: Any, b: Any) -> Any:
@@ -105,8 +103,8 @@ def hamming(a: Any, b: Any) -> Any:
     array([0, 2])
     """
     first, second = unwrap(a), unwrap(b)
-    view = packed_view("a or b", b if first is a else a)
-    return beside([view], counting.hamming(first, second))
+    packed_view("a or b", b if first is a else a)
+    return counting.hamming(first, second)
 
 
 def lookup(table: Any, a: PackedArray, *, out: Any = None) -> Any:
@@ -119,7 +117,7 @@ def lookup(table: Any, a: PackedArray, *, out: Any = None) -> Any:
     >>> pk.lookup(np.array([0.0, 0.5, 1.0, np.nan]), pk.asarray([2, 3, 1], pk.uint2))
     array([1. , nan, 0.5])
     """
-    return counting.lookup(foreign.adopt(unwrap(table)), packed_view("a", a), out)
+    return conversion.lookup(adopt(table), packed_view("a", a), out)
 
 
 def matmul(a: Any, x: Any, *, scales: Any = None, zero_points: Any = None) -> Any:
@@ -139,4 +137,4 @@ def matmul(a: Any, x: Any, *, scales: Any = None, zero_points: Any = None) -> An
     >>> pk.matmul(weights, np.ones(4, np.float32), scales=np.array([[1, 10]], np.float32))
     array([73.], dtype=float32)
     """
-    return products.matmul(unwrap(a), unwrap(x), unwrap(scales), unwrap(zero_points))
+    return linalg.matmul(unwrap(a), unwrap(x), unwrap(scales), unwrap(zero_points))

@@ -1,71 +1,90 @@
-"""The operators and the ndarray methods of PackedArray. Each is a NumPy call, which dispatches back to us."""
+"""The operators and the ndarray methods of PackedArray.
+
+Each goes straight to its operation when its arguments are plain, and otherwise by NumPy's dispatch, which lets other
+libraries' arrays have their say.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from packedarray_kernels.core.view import View
+from packedarray_kernels.core.device import View
 
-from ._ops import counting, matmul, repeats
-from ._ops.values import Holder, require_writeable
+from ._operations import linalg, manipulation, reductions, searching, sorting, statistics
+from ._operations.elementwise import calling
+from ._planning import dispatch
+from ._planning.operands import Holder, require_writeable, wrap
+
+Operator: TypeAlias = Callable[[Any, Any], Any]
+
+_SETTING_TYPES = frozenset({int, bool, float, str, tuple, type, type(None)})
 
 
-def _defers(other: Any) -> bool:
+def _defers(other: object) -> bool:
     return getattr(other, "__array_ufunc__", True) is None
 
 
-def _forward(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
-        if isinstance(other, Holder):
-            result = repeats.binary(ufunc, self._view, other._view)
-        elif type(other) is int:
-            result = repeats.binary(ufunc, self._view, other)
-        else:
-            return NotImplemented if _defers(other) else ufunc(self, other)
-        return self._wrap(result) if type(result) is View else result
-
-    return method
+def _unary(ufunc: np.ufunc) -> Callable[[Any], Any]:
+    request = calling, ufunc
+    return lambda self: dispatch.compute(request, self)
 
 
-def _equality(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
-    compare = _forward(ufunc)
+def _forward(ufunc: np.ufunc) -> Operator:
+    request = calling, ufunc
 
     def method(self: Any, other: Any) -> Any:
+        if (result := dispatch.compute(request, self, other)) is not NotImplemented or _defers(other):
+            return result
         # As in NumPy, text is simply unequal to every number.
-        if isinstance(other, str | bytes) or (isinstance(other, np.ndarray) and other.dtype.kind in "SUT"):
+        if (
+            ufunc in (np.equal, np.not_equal)
+            and isinstance(other, str | bytes | np.ndarray)
+            and np.asarray(other).dtype.kind in "SUT"
+        ):
             shape = np.broadcast_shapes(self.shape, np.shape(other))
             return np.full_like(self, ufunc is np.not_equal, "bool1", shape=shape)
-        return compare(self, other)
+        return ufunc(self, other)
 
     return method
 
 
-def _generic(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
-    return lambda self, other: NotImplemented if _defers(other) else ufunc(self, other)
+def _reflected(ufunc: np.ufunc) -> Operator:
+    request = calling, ufunc
+    return lambda self, other: (
+        ufunc(other, self) if (result := dispatch.compute(request, other, self)) is NotImplemented else result
+    )
 
 
-def _product(self: Any, other: Any) -> Any:
-    return matmul.matmul(self._view, other) if type(other) is np.ndarray else _generic(np.matmul)(self, other)
+def _in_place(ufunc: np.ufunc) -> Operator:
+    request = calling, ufunc
+    return lambda self, other: (
+        self if dispatch.call(request, self, other, self) is self else ufunc(self, other, out=(self,))
+    )
 
 
-def _reflected(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
-    return lambda self, other: ufunc(other, self)
-
-
-def _in_place(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
-    return lambda self, other: ufunc(self, other, out=(self,))
-
-
-def _operators(ufunc: np.ufunc) -> tuple[Callable[[Any, Any], Any], ...]:
+def _operators(ufunc: np.ufunc) -> tuple[Operator, Operator, Operator]:
     return _forward(ufunc), _reflected(ufunc), _in_place(ufunc)
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return function(self, *args, **kwargs)
+def _method(function: Callable[..., Any], operation: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """``operation`` takes a view, and then the same arguments as ``function``."""
+
+    of_all = reductions.OF_ALL.get(function)
+
+    def method(self: Methods, *args: Any, **kwargs: Any) -> Any:
+        if of_all and not (args or kwargs):
+            return dispatch.call(of_all, self)
+        has_arrays = (args or kwargs) and not _SETTING_TYPES.issuperset(
+            map(type, (*args, *kwargs.values()) if kwargs else args)
+        )
+        if has_arrays or operation is None:
+            return function(self, *args, **kwargs)
+        result = operation(self._view, *args, **kwargs)
+        return wrap(result) if type(result) is View else result
 
     method.__name__, method.__doc__ = function.__name__, f"As `numpy.{function.__name__}`."
     return method
@@ -87,41 +106,56 @@ class Methods(Holder):
     __and__, __rand__, __iand__ = _operators(np.bitwise_and)
     __or__, __ror__, __ior__ = _operators(np.bitwise_or)
     __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
-    __matmul__, __rmatmul__, __imatmul__ = _product, _reflected(np.matmul), _in_place(np.matmul)
-    __divmod__, __rdivmod__ = _generic(np.divmod), _reflected(np.divmod)
-    __eq__, __ne__ = _equality(np.equal), _equality(np.not_equal)
+    __eq__, __ne__ = _forward(np.equal), _forward(np.not_equal)
     __lt__, __le__ = _forward(np.less), _forward(np.less_equal)
     __gt__, __ge__ = _forward(np.greater), _forward(np.greater_equal)
-    __neg__, __pos__ = _method(np.negative), _method(np.positive)
-    __abs__, __invert__ = _method(np.absolute), _method(np.invert)
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
 
-    all = _method(np.all)
-    any = _method(np.any)
-    argmax = _method(np.argmax)
-    argmin = _method(np.argmin)
+    def __divmod__(self, other: Any) -> Any:
+        return NotImplemented if _defers(other) else np.divmod(self, other)
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return np.divmod(other, self)
+
+    def __matmul__(self, other: Any) -> Any:
+        if type(other) is np.ndarray:
+            return linalg.matmul(self._view, other)
+        return NotImplemented if _defers(other) else np.matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return np.matmul(other, self)
+
+    def __imatmul__(self, other: Any) -> Any:
+        return np.matmul(self, other, out=(self,))
+
+    all = _method(np.all, reductions.all_of)
+    any = _method(np.any, reductions.any_of)
+    argmax = _method(np.argmax, partial(searching.arg_extreme, True))
+    argmin = _method(np.argmin, partial(searching.arg_extreme, False))
     argpartition = _method(np.argpartition)
     argsort = _method(np.argsort)
     conj = conjugate = _method(np.conjugate)
-    cumprod = _method(np.cumprod)
-    cumsum = _method(np.cumsum)
+    cumprod = _method(np.cumprod, partial(reductions.accumulate, np.multiply))
+    cumsum = _method(np.cumsum, partial(reductions.accumulate, np.add))
     diagonal = _method(np.diagonal)
     dot = _method(np.dot)
-    max = _method(np.max)
-    mean = _method(np.mean)
-    min = _method(np.min)
-    nonzero = _method(np.nonzero)
-    prod = _method(np.prod)
-    ravel = _method(np.ravel)
-    repeat = _method(np.repeat)
+    max = _method(np.max, partial(reductions.extreme, np.maximum))
+    mean = _method(np.mean, statistics.mean)
+    min = _method(np.min, partial(reductions.extreme, np.minimum))
+    nonzero = _method(np.nonzero, searching.nonzero)
+    prod = _method(np.prod, partial(reductions.reduce, np.multiply))
+    ravel = _method(np.ravel, manipulation.ravel)
+    repeat = _method(np.repeat, manipulation.repeat)
     round = _method(np.round)
     searchsorted = _method(np.searchsorted)
     squeeze = _method(np.squeeze)
-    std = _method(np.std)
-    sum = _method(np.sum)
-    swapaxes = _method(np.swapaxes)
+    std = _method(np.std, partial(statistics.spread, "std"))
+    sum = _method(np.sum, partial(reductions.reduce, np.add))
+    swapaxes = _method(np.swapaxes, manipulation.swapaxes)
     take = _method(np.take)
     trace = _method(np.trace)
-    var = _method(np.var)
+    var = _method(np.var, partial(statistics.spread, "var"))
 
     def clip(self: Any, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
         """As `numpy.clip`."""
@@ -135,4 +169,4 @@ class Methods(Holder):
         """Sort in place."""
         np.empty(0).sort(kind=kind, order=order, stable=stable)
         require_writeable(self._view)
-        counting.sort(self._view, np.lib.array_utils.normalize_axis_index(axis, self._view.ndim), self._view)
+        sorting.sort(self._view, np.lib.array_utils.normalize_axis_index(axis, self._view.ndim), self._view)

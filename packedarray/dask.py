@@ -18,7 +18,7 @@ from ._layout import ShapeLike
 
 _da = require("dask.array", extra="dask")
 
-from ._dask.patches import converted, unpacked  # noqa: E402
+from ._interop.dask.patches import converted, unpacked  # noqa: E402
 
 __all__ = ["load", "memmap", "pack", "unpack"]
 

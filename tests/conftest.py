@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import packedarray as pk
+from packedarray._planning.cache import forget_plans
 
 
 @pytest.fixture
@@ -15,19 +16,23 @@ def rng():
 def small_blocks(monkeypatch):
     """Lower the thresholds for blocks, threads and streaming stores, so that small arrays cross them."""
     for name, value in {
-        "packedarray._ops.blocks.BLOCK_BYTES": 9000,
-        "packedarray._ops.blocks.AWKWARD_SIZE": 8,
-        "packedarray._ops.buffers._BLOCK_BITS": 200,
-        "packedarray._ops.folding.RESULT_BLOCK": 7,
-        "packedarray._ops.selection.INDEX_BLOCK": 5,
-        "packedarray._ops.matmul._TILE": 1 << 10,
-        "packedarray_kernels.cpu.maps.THREAD_BYTES": 1024,
-        "packedarray_kernels.cpu.maps.STREAMING_BYTES": 1024,
+        "packedarray._planning.blocks.BLOCK_BYTES": 9000,
+        "packedarray._planning.blocks.SMALL_SIZE": 16,
+        "packedarray._planning.partial_results.RESULT_BLOCK": 7,
+        "packedarray._operations.buffers._BLOCK_BITS": 200,
+        "packedarray._operations.selection.INDEX_BLOCK": 5,
+        "packedarray._operations.linalg._TILE": 1 << 10,
+        "packedarray_kernels.cpu.calls.THREAD_BYTES": 1024,
+        "packedarray_kernels.cpu.compiler.LEAST_FOR_BLOCKS": 8,
+        "packedarray_kernels.cpu.compiler.SCRATCH_RESULTS": 200,
+        "packedarray_kernels.cpu.compiler.STREAMING_BYTES": 1024,
     }.items():
         monkeypatch.setattr(name, value)
+    forget_plans()
     before = pk.get_num_threads()
     pk.set_num_threads(3)
     yield
+    forget_plans()
     pk.set_num_threads(before)
 
 

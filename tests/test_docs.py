@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import packedarray as pk
-from packedarray._numpy.functions import TABLE
+from packedarray._interop.numpy.functions import TABLE
 from tests.compiler import on_vulkan
 from tests.support import ROOT
 from tests.test_layers import MODULES

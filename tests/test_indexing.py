@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import packedarray as pk
-from packedarray._ops import selection
+from packedarray._operations import selection
 from tests import strategies
 from tests.support import ALL_DTYPES, LAYOUTS, Embedded, assert_packed, assert_same, random_values
 
@@ -165,5 +165,6 @@ def test_bad_values():
 def test_a_mask_that_grows_after_it_is_counted_stays_inside_the_result():
     mask = np.arange(100) < 3
     chosen = selection.select(pk.zeros(100)._view, (mask,))
+    shape = chosen.shape()
     mask[:] = True
-    assert sum(piece.steps.size for piece in chosen.pieces(4, whole_rows=False)) == 3
+    assert sum(indices.size for _, _, indices in chosen.pieces(shape)) == 3

@@ -1,27 +1,24 @@
-"""Imports point down. Late ones count too, so none can hide a cycle."""
+"""Imports point down. Late ones and those by name count too, so none can hide a cycle."""
 
 import ast
 import graphlib
 import importlib.util
+import re
 
 from tests.support import ROOT
 
 # From the bottom. A module may import its own layer and those below.
 LAYERS = [
+    ["packedarray_kernels.core"],
+    ["packedarray_kernels.emit"],
     ["packedarray_kernels"],
-    [
-        "packedarray._version",
-        "packedarray._extras",
-        "packedarray._dtypes",
-        "packedarray._named_dtypes",
-        "packedarray._layout",
-    ],
-    ["packedarray._device"],
-    ["packedarray._ops"],
-    ["packedarray._numpy", "packedarray._flags", "packedarray._methods", "packedarray._hooks", "packedarray.atomic"],
+    [f"packedarray.{name}" for name in ("_version", "_extras", "_dtypes", "_named_dtypes", "_layout", "_devices")],
+    ["packedarray._planning"],
+    ["packedarray._operations"],
+    ["packedarray._flags", "packedarray._methods", "packedarray.atomic"],
     ["packedarray._array"],
-    ["packedarray._creation", "packedarray._functions", "packedarray._numba"],
-    ["packedarray._files", "packedarray._dask", "packedarray._bench"],
+    ["packedarray._creation", "packedarray._functions"],
+    ["packedarray._interop", "packedarray._files", "packedarray._bench"],
     ["packedarray"],
 ]
 
@@ -35,15 +32,22 @@ def _modules():
 MODULES = dict(_modules())
 
 
-def imports_of(name):
-    path = MODULES[name]
-    package = name if path.name == "__init__.py" else name.rpartition(".")[0]
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports_in(source, package):
+    """The modules that some source imports: by a statement at any depth, or by naming one in a string."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{base}.{a.name}" if f"{base}.{a.name}" in MODULES else base for a in node.names)
+        elif isinstance(node, ast.Call) and re.search(r"import_module|__import__|require", ast.unparse(node.func)):
+            names = [argument.value for argument in node.args[:1] if isinstance(argument, ast.Constant)]
+            yield from (importlib.util.resolve_name(name, package) for name in names)
+
+
+def imports_of(name):
+    path = MODULES[name]
+    return imports_in(path.read_text(), name if path.name == "__init__.py" else name.rpartition(".")[0])
 
 
 GRAPH = {name: set(imports_of(name)) & MODULES.keys() for name in MODULES}
@@ -54,12 +58,31 @@ def layer_of(name):
 
 
 def test_imports_point_down():
-    assert "packedarray._ops.transfer" in GRAPH["packedarray._array"]
+    assert "packedarray._planning.transfer" in GRAPH["packedarray._array"]
     assert [(name, used) for name in GRAPH for used in GRAPH[name] if layer_of(used) > layer_of(name)] == []
 
 
 def test_there_is_no_cycle():
     assert set(graphlib.TopologicalSorter(GRAPH).static_order()) == MODULES.keys()
+
+
+def test_imports_by_name_are_seen():
+    source = "def late():\n    importlib.import_module('packedarray._array')\n    import_module('.atomic', __package__)"
+    assert set(imports_in(source, "packedarray")) == {"packedarray._array", "packedarray.atomic"}
+    assert "packedarray_kernels.cuda" in GRAPH["packedarray._devices"]
+
+
+def test_operations_never_ask_where_an_array_lives():
+    for name, path in MODULES.items():
+        if name.startswith("packedarray._operations."):
+            assert not [used for used in GRAPH[name] if re.match(r"packedarray_kernels\.(cpu|cuda)", used)], name
+            assert not re.search(r"is_host|[\"']cuda[\"']|is_device_array", path.read_text()), name
+
+
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(path.read_text()) for path in MODULES.values()]
+    names = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert [name for name in set(names) if names.count(name) > 1] == []
 
 
 def test_the_kernels_folder_is_not_a_package():

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _device
+from .. import _devices
 from .._array import PackedArray
 from .._creation import asarray, zeros
 from .._dtypes import DType
@@ -20,6 +20,7 @@ from .._functions import bincount, copyto, gather, scatter
 from .._named_dtypes import bool_
 
 INDEX_COUNT = 1 << 22
+MATRIX_SIDE = 4096
 
 
 def random_values(dtype: DType, size: int, seed: int = 0) -> NDArray[Any]:
@@ -44,8 +45,8 @@ class Workload:
         self.x = self.xp.asarray(_on_host(self.a))
 
     def beside(self, native: Any) -> Any:
-        """A native array, where the packed side can use it."""
-        return native if self.device == "cpu" or self.library == "cupy" else _device.cuda().upload(native)
+        """A native array, moved to the packed side's device if it is not there."""
+        return native if self.device == "cpu" or self.library == "cupy" else _devices.cuda().upload(native)
 
     @functools.cached_property
     def y(self) -> Any:
@@ -65,26 +66,26 @@ class Workload:
         return zeros(self.size, dtype, device=self.device), self.xp.zeros(self.size, dtype.dtype)
 
     def square(self) -> tuple[PackedArray, Any]:
-        """The leading values as the largest square matrix, up to 4096 a side."""
-        side = min(math.isqrt(self.size), 4096)
+        """The leading values as the largest square matrix, up to `MATRIX_SIDE` a side."""
+        side = min(math.isqrt(self.size), MATRIX_SIDE)
         return self.a[: side * side].reshape(side, side), self.x[: side * side].reshape(side, side)
 
     def finish(self) -> None:
         """Wait for the device."""
         if self.device != "cpu":
-            _device.cuda().synchronize()
+            _devices.cuda().synchronize()
 
 
 def _on_host(result: Any) -> Any:
     if isinstance(result, PackedArray):
         return result.to_device("cpu").unpack()
-    if _device.is_device_array(result):
+    if _devices.is_device_array(result):
         return result.get() if hasattr(result, "get") else result.copy_to_host()
     return np.asarray(result)
 
 
 def same_values(ours: Any, theirs: Any) -> bool:
-    """Equality, with the native result wrapped to a packed result's width by shifts of its own."""
+    """Whether the results are equal, once NumPy has wrapped the native one to the width of a packed one."""
     expected = _on_host(theirs)
     if isinstance(ours, PackedArray) and ours.dtype.kind != "b":
         spare = 8 * expected.itemsize - ours.dtype.bits
@@ -173,9 +174,7 @@ def _transpose(w: Workload) -> Job:
 
 def matvec(vector_type: type, w: Workload) -> Job:
     packed, native = w.square()
-    vector: NDArray[Any] = (
-        (np.random.default_rng(2).standard_normal(len(native)) * 30).clip(-128, 127).astype(vector_type)
-    )
+    vector: NDArray[Any] = np.random.default_rng(2).normal(0, 30, len(native)).clip(-128, 127).astype(vector_type)
     floats, float_vector = native.astype(np.float32), vector.astype(np.float32)
     tolerance = 1e-5 * (abs(floats) @ abs(float_vector))
     return Job(

@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 from .._extras import require
-from .survey import Result
+from .survey import Measurement
+
+Figure: TypeAlias = Any  # Matplotlib's, which may not be installed.
 
 _COLUMNS = 5
 
 
-def new_figure() -> Any:
-    return require("matplotlib.figure", extra="plot").Figure(layout="constrained")
+def new_figure(path: Path) -> Figure:
+    """An empty figure. It raises now, and not after the measuring, if it could not be saved at ``path``."""
+    figure = require("matplotlib.figure", extra="plot").Figure(layout="constrained")
+    if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+        raise ValueError(f"cannot draw into {str(path)!r}: end its name with .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise ValueError(f"cannot draw into {str(path)!r}: there is no folder {str(path.parent)!r}")
+    return figure
 
 
-def draw(figure: Any, results: Sequence[Result], caption: str) -> None:
+def draw(figure: Figure, results: Sequence[Measurement], caption: str) -> None:
     """A panel for each operation, with a line for each dtype."""
     operations = list(dict.fromkeys(result.operation for result in results))
     dtypes = list(dict.fromkeys(result.dtype for result in results))

@@ -15,7 +15,7 @@ from .jobs import JOBS, Workload
 from .timing import measure
 
 
-class Result(NamedTuple):
+class Measurement(NamedTuple):
     dtype: str
     size: int
     packed_bytes: int
@@ -44,7 +44,7 @@ def read_values(path: str | os.PathLike[str]) -> tuple[NDArray[Any], DType]:
 
 def survey(
     values: NDArray[Any], dtype: DType, names: Sequence[str], device: str, announce: Callable[[str], None]
-) -> Iterator[Result]:
+) -> Iterator[Measurement]:
     """Check and time each named job on these values."""
     announce(f"{dtype}, {values.size:,} elements: preparing")
     workload = Workload(values, dtype, device)
@@ -52,13 +52,13 @@ def survey(
     for number, name in enumerate(names, 1):
         announce(f"{dtype}, {values.size:,} elements: {name} ({number} of {len(names)})")
         job = JOBS[name](workload)
-        timing = measure(job, workload.finish)
-        yield Result(*facts, name, f"{workload.library}: {job.peer}", *timing, timing.speedup)
+        packed, native = measure(job, workload.finish)
+        yield Measurement(*facts, name, f"{workload.library}: {job.peer}", packed, native, native / packed)
 
 
 def _scaled(amount: float, units: Sequence[str], base: int) -> str:
     for unit in units[:-1]:
-        if amount < 999.5:
+        if round(amount) < 1000:
             return f"{amount:.3g} {unit}"
         amount /= base
     return f"{amount:.3g} {units[-1]}"
@@ -72,7 +72,7 @@ def format_bytes(count: int) -> str:
     return _scaled(count, ["B", "KiB", "MiB", "GiB"], 1024)
 
 
-def table(results: Sequence[Result]) -> str:
+def table(results: Sequence[Measurement]) -> str:
     """The results for one dtype and size."""
     first = results[0]
     ratio = first.native_bytes / first.packed_bytes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -28,10 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)
     try:
-        status: int = _COMMANDS[arguments.command].run(arguments)
+        _COMMANDS[arguments.command].run(arguments)
     except _EXPECTED as error:
         print(f"packedarray {arguments.command}: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
-    return status
+        return 128 + signal.SIGINT  # As a shell reports it.
+    return 0

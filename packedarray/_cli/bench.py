@@ -7,16 +7,15 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
-from .. import _device, _dtypes, get_num_threads, set_num_threads
+from .. import _devices, _dtypes, get_num_threads, set_num_threads
 from .._bench import plot
 from .._bench.jobs import JOBS, names_for, random_values
-from .._bench.survey import Result, read_values, survey, table
+from .._bench.survey import Measurement, read_values, survey, table
 from .._named_dtypes import int4
 
 _MOST_ELEMENTS = 1 << 40
-_LEAST_PLOTTED = 1 << 10
+_LEAST_PLOTTED, _PLOTTED_STEP = 1 << 10, 4  # Each plotted size is the last one divided by the step.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,19 +54,9 @@ def _announce(message: str) -> None:
         print(f"\r\x1b[K{message}", end="", file=sys.stderr, flush=True)
 
 
-def _new_figure(path: Path) -> Any:
-    """Find what is wrong with ``--plot`` before the measuring, not after."""
-    figure = plot.new_figure()
-    if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
-        raise ValueError(f"cannot draw into {str(path)!r}: end its name with .png, .svg or .pdf")
-    if not path.parent.is_dir():
-        raise ValueError(f"cannot draw into {str(path)!r}: there is no folder {str(path.parent)!r}")
-    return figure
-
-
-def run(arguments: argparse.Namespace) -> int:
-    device, size = _device.checked_device(arguments.device), _size(arguments.data)
-    figure = arguments.plot and _new_figure(arguments.plot)
+def run(arguments: argparse.Namespace) -> None:
+    device, size = _devices.named(arguments.device).name, _size(arguments.data)
+    figure = arguments.plot and plot.new_figure(arguments.plot)
     if arguments.threads is not None:
         set_num_threads(arguments.threads)
     given, narrowest = (None, int4) if size else read_values(arguments.data)
@@ -75,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
     for dtype in dtypes:
         if given is not None and (narrowest.min < dtype.min or narrowest.max > dtype.max):
             raise ValueError(f"{dtype} cannot hold the values in {arguments.data!r}, which need {narrowest}")
-    results: list[Result] = []
+    results: list[Measurement] = []
     try:
         for dtype in dtypes:
             values = random_values(dtype, size or 0) if given is None else given
@@ -87,8 +76,8 @@ def run(arguments: argparse.Namespace) -> int:
                 _announce("")
                 print(table(whole), end="\n\n", flush=True)
             results += whole
-            while figure and values.size >= 4 * _LEAST_PLOTTED:
-                values = values[: values.size // 4]
+            while figure and values.size >= _PLOTTED_STEP * _LEAST_PLOTTED:
+                values = values[: values.size // _PLOTTED_STEP]
                 results += survey(values, dtype, names, device, _announce)
     finally:
         _announce("")
@@ -96,8 +85,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({"device": device, "threads": threads, "results": [r._asdict() for r in results]}, indent=1))
     if figure:
-        plot.draw(
-            figure, results, "Packed beside native: " + (f"CPU, threads: {threads}" if device == "cpu" else "CUDA")
-        )
+        where = f"CPU, threads: {threads}" if device == "cpu" else "CUDA"
+        plot.draw(figure, results, f"Packed beside native: {where}")
         figure.savefig(arguments.plot, dpi=110)
-    return 0

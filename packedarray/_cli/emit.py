@@ -52,12 +52,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     layout.add_argument("--bit-offset", metavar="N", help="default: 0")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     from packedarray import compiler  # It loads LLVM, which the other commands should not wait for.
 
     options: dict[str, Any] = {option: getattr(arguments, option) for option in _OPTIONS}
-    if layout := _layout_numbers(arguments):
-        options["layout"] = compiler.Layout(*layout)
+    if arguments.shape is not None:
+        strides = arguments.bit_strides and _numbers("--bit-strides", arguments.bit_strides)
+        offset = _number("--bit-offset", arguments.bit_offset or "0")
+        options["layout"] = compiler.Layout(_numbers("--shape", arguments.shape), strides, offset)
+    elif arguments.bit_strides or arguments.bit_offset:
+        raise ValueError("--bit-strides and --bit-offset describe a layout: give its --shape too")
     path = Path(arguments.output)
     suffix = path.suffix.lower()
     if (arguments.target or ("llvm" if suffix == ".ll" else "spirv")) == "llvm":
@@ -69,17 +73,6 @@ def run(arguments: argparse.Namespace) -> int:
     with nullcontext(sys.stdout.buffer) if arguments.output == "-" else path.open("wb") as output:
         output.write(_disassemble(data) if binary and output.isatty() else data)
         output.flush()
-    return 0
-
-
-def _layout_numbers(arguments: argparse.Namespace) -> tuple[Any, ...] | None:
-    if arguments.shape is None:
-        if arguments.bit_strides or arguments.bit_offset:
-            raise ValueError("--bit-strides and --bit-offset describe a layout: give its --shape too")
-        return None
-    strides = arguments.bit_strides and _numbers("--bit-strides", arguments.bit_strides)
-    offset = _number("--bit-offset", arguments.bit_offset or "0")
-    return _numbers("--shape", arguments.shape), strides, offset
 
 
 def _numbers(flag: str, words: list[str]) -> list[int | None]:

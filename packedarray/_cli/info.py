@@ -6,7 +6,9 @@ import argparse
 import importlib.metadata
 import platform
 
-from .. import _device, get_num_threads
+from packedarray_kernels import cpu
+
+from .. import _devices, get_num_threads
 from .._files import describe
 from .._version import __version__
 
@@ -19,13 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _cuda() -> str:
     try:
-        return str(_device.cuda().device_name())
+        return str(_devices.cuda().describe())
     except (ImportError, RuntimeError) as error:
         return f"unavailable: {error}"
 
 
 def _installation() -> list[str]:
-    name, features = _device.cpu.target()
+    name, features = cpu.target()
     facts = {
         "packedarray": __version__,
         "python": platform.python_version(),
@@ -38,6 +40,5 @@ def _installation() -> list[str]:
     return [f"{key:<13}{value}" for key, value in facts.items()]
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     print(*(_installation() if arguments.file is None else describe(arguments.file)), sep="\n")
-    return 0

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packedarray_kernels.core.view import WORD_BITS, Shape
+from packedarray_kernels.core.layout import WORD_BITS, Shape
 
 from .._dtypes import DType
 from .._dtypes import dtype as packed_dtype

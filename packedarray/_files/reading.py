@@ -11,10 +11,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from .._array import wrap
 from .._dtypes import DType
-from .._ops import buffers
-from .._ops.values import checked_choice
+from .._operations import buffers
+from .._planning.operands import checked_choice, wrap
 from . import archive, manifest
 from .archive import ALIGNMENT, BadFile, Member, damaged
 from .manifest import Entry

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels.core.view import WORD_BITS, View
+from packedarray_kernels.core.device import View
+from packedarray_kernels.core.layout import WORD_BITS, dense_strides
+from packedarray_kernels.core.views import crop
 
-from .. import _layout
-from .._device import require_host
 from .._dtypes import BY_ELEMENT
-from .._ops import blocks, foreign, transfer
-from .._ops.values import Holder, unwrap
+from .._planning import blocks, transfer
+from .._planning.operands import Array, Holder, adopt, part
 from . import archive, manifest
 from .archive import ALIGNMENT, BLOCK_BYTES
 from .manifest import Entry
@@ -52,9 +52,9 @@ def save(path: str | os.PathLike[str], arrays: Any) -> None:
         archive.write(file, [(archive.MANIFEST, [listing]), *members])
 
 
-def _checked(key: str | None, given: Any) -> tuple[Entry, blocks.Array]:
-    array, member = foreign.adopt(unwrap(given)), manifest.member_name(key)
-    require_host("saving", array)
+def _checked(key: str | None, given: Any) -> tuple[Entry, Array]:
+    array, member = adopt(given), manifest.member_name(key)
+    blocks.require_host("saving", array)
     if isinstance(array, View):
         return Entry(key, member, BY_ELEMENT[array.element], array.shape), array
     what = "the array" if key is None else repr(key)
@@ -75,7 +75,7 @@ def _lists_packed_arrays(x: Any) -> bool:
     return isinstance(x, list | tuple) and any(isinstance(item, Holder) or _lists_packed_arrays(item) for item in x)
 
 
-def _as_npy(entry: Entry, array: blocks.Array) -> Iterator[Any]:
+def _as_npy(entry: Entry, array: Array) -> Iterator[Any]:
     yield _npy_header(*entry.stored)
     if entry.byte_count:
         for block in _packed_blocks(array) if isinstance(array, View) else _ordinary_blocks(array):
@@ -94,7 +94,7 @@ def _ordinary_blocks(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
     # As plain bytes, records are copied with the gaps between their fields, which would otherwise be left unset.
     items = array.view(f"V{array.itemsize}")
     for region in blocks.Grid(array.shape, BLOCK_BYTES // array.itemsize):
-        yield blocks.part(items, region).copy()
+        yield part(items, region).copy()
 
 
 def _packed_blocks(view: View) -> Iterator[NDArray[np.uint32]]:
@@ -105,10 +105,10 @@ def _packed_blocks(view: View) -> Iterator[NDArray[np.uint32]]:
     bits = view.element.bits
     words, carried = np.zeros(min(BLOCK_BYTES // 4, view.size) + 2, np.uint32), 0
     for region in blocks.Grid(view.shape, 8 * BLOCK_BYTES // bits):
-        part = _layout.crop(view, region)
-        target = View(words, view.element, part.shape, _layout.dense_strides(part.shape, bits), carried)
-        transfer.assign(target, part, "wrap", fresh=True)
-        whole, carried = divmod(carried + part.size * bits, WORD_BITS)
+        piece = crop(view, region)
+        target = View(words, view.form, piece.shape, dense_strides(piece.shape, bits), carried)
+        transfer.assign(target, piece)
+        whole, carried = divmod(carried + piece.size * bits, WORD_BITS)
         yield words[:whole]
         words[0] = words[whole] & (1 << carried) - 1
     if carried:

@@ -10,7 +10,7 @@ from operator import mul
 from packedarray_kernels.core import emulation
 from packedarray_kernels.core.builder import Builder, Value
 from packedarray_kernels.core.emulation import Place
-from packedarray_kernels.core.view import merge_axes
+from packedarray_kernels.core.layout import merge_axes
 
 from ._layout import Extent, Layout, may_straddle, position_unit
 from ._request import Request
@@ -87,7 +87,7 @@ class Addressing:
 
 
 def _merged(layout: Layout) -> Layout:
-    """The same elements in the same order, on as few axes as is known: each further axis costs a division."""
+    """The same elements in the same order, with axes merged if all are static, since each axis costs a division."""
     if 0 in layout.shape:
         return Layout((), ())
     lengths = tuple(length for length in layout.shape if length is not None)

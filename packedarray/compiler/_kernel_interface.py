@@ -7,10 +7,10 @@ from dataclasses import astuple
 from typing import NamedTuple
 
 from packedarray._dtypes import BY_ELEMENT
+from packedarray_kernels.emit.spirv_module import Op, read_instructions
 
 from ._layout import Layout
 from ._request import Request
-from ._spirv_module import Op, read_instructions
 
 WORKGROUP_SIZE = 64
 WORDS, INDICES, VALUES, DYNAMIC_NUMBERS = range(4)

@@ -11,7 +11,7 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 
 from packedarray._dtypes import DTypeLike, element_of
-from packedarray._layout import MAX_AXES
+from packedarray_kernels.core.layout import MAX_AXES
 
 from ._checks import WIDTHS, integer
 
@@ -100,7 +100,7 @@ def dynamic_names(layout: Layout | None) -> list[str]:
 
 
 def bit_span(layout: Layout, bits: int) -> range:
-    """From the lowest bit of any element to the highest, with each dynamic number at its smallest reach."""
+    """The bits that the elements span, taking a dynamic length as 1, and a dynamic stride or offset as 0."""
     lengths = [1 if length is None else length for length in layout.shape]
     offset = layout.bit_offset or 0
     if 0 in lengths:
@@ -113,7 +113,7 @@ def bit_span(layout: Layout, bits: int) -> range:
 
 
 def _steps(layout: Layout, bits: int) -> list[int]:
-    """Every element lies a sum of multiples of these many bits from the first."""
+    """Distances in bits. Each element's distance from the first is a sum of multiples of them."""
     strides = layout.bit_strides or (bits,) * len(layout.shape)
     moving = (stride for length, stride in zip(layout.shape, strides, strict=True) if length != 1)
     return [1 if stride is None else stride for stride in moving]

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+from typing import Unpack
 
 from llvmlite import binding, ir
 
 from packedarray._dtypes import DTypeLike
 from packedarray_kernels.core.builder import Value
+from packedarray_kernels.emit.folding import Folding
 from packedarray_kernels.emit.llvm import LlvmBuilder, LlvmMemory, integer_type
 
 from . import _operations as operations
 from ._addressing import Addressing
-from ._folding import Folding
 from ._layout import dynamic_names
 from ._operations import VALUE_BITS, Elements
 from ._request import ACCESSORS, INDEXED, KERNELS, Options, Request, parse_request
@@ -71,7 +71,9 @@ class _Builder(Folding, LlvmBuilder):
         return self.wrap(self.ir.shuffle_vector(first, zeros, self.constant(0, 32, lanes).handle))
 
 
-def _begin(module: Any, name: str, result: Any, types: dict[str, Any]) -> tuple[_Builder, dict[str, Any]]:
+def _begin(
+    module: ir.Module, name: str, result: ir.Type, types: dict[str, ir.Type]
+) -> tuple[_Builder, dict[str, ir.Value]]:
     function = ir.Function(module, ir.FunctionType(result, types.values()), name)
     arguments = dict(zip(types, function.args, strict=True))
     for parameter, argument in arguments.items():
@@ -79,16 +81,16 @@ def _begin(module: Any, name: str, result: Any, types: dict[str, Any]) -> tuple[
     return _Builder(ir.IRBuilder(function.append_basic_block("entry"))), arguments
 
 
-def _pointer(bits: int) -> Any:
+def _pointer(bits: int) -> ir.Type:
     return integer_type(bits).as_pointer()
 
 
-def _elements(builder: _Builder, request: Request, words: Any) -> Elements:
+def _elements(builder: _Builder, request: Request, words: ir.Value) -> Elements:
     ordering = "monotonic" if request.order == "relaxed" else "acq_rel"
     return Elements(LlvmMemory(builder, words, request.word_bits, ordering), request.element, request.store)
 
 
-def _kernel(module: Any, request: Request) -> None:
+def _kernel(module: ir.Module, request: Request) -> None:
     index_bits, names = request.index_bits, dynamic_names(request.layout)
     index_type = integer_type(index_bits)
     types = {"words": _pointer(request.word_bits), "word_count": index_type}
@@ -114,7 +116,7 @@ def _kernel(module: Any, request: Request) -> None:
     builder.ir.ret_void()
 
 
-def _accessor(module: Any, request: Request) -> None:
+def _accessor(module: ir.Module, request: Request) -> None:
     widths = operations.accessor_parameters(request, VALUE_BITS)
     types = {"words": _pointer(request.word_bits)} | {name: integer_type(bits) for name, bits in widths.items()}
     result_type = integer_type(VALUE_BITS) if request.op == "load" else ir.VoidType()
@@ -128,7 +130,7 @@ def _accessor(module: Any, request: Request) -> None:
         builder.ir.ret(result.handle)
 
 
-def _bitfield(module: Any, request: Request) -> None:
+def _bitfield(module: ir.Module, request: Request) -> None:
     shapes = operations.bitfield_parameters(request, request.element.bits)
     types = {name: integer_type(*shape) for name, shape in shapes.items()}
     builder, arguments = _begin(module, request.name, types["base"], types)

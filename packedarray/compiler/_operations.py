@@ -1,4 +1,4 @@
-"""The body of each op, for both targets. They supply the memory, the parameters and the loop."""
+"""The body of each op, for both targets. Each target supplies the memory, the parameters and the loop."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from packedarray_kernels.core import bitfield, emulation
 from packedarray_kernels.core.builder import Builder, Memory, Value
 from packedarray_kernels.core.element import Element
 from packedarray_kernels.core.emulation import Place
-from packedarray_kernels.core.view import Store
+from packedarray_kernels.core.layout import StoreMode
 
 from ._addressing import Addressing
 from ._layout import dynamic_names
@@ -24,7 +24,7 @@ class Elements:
 
     memory: Memory
     element: Element
-    how: Store
+    how: StoreMode
 
     def load(self, place: Place, value_bits: int) -> Value:
         element = self.element
@@ -110,7 +110,7 @@ def bitfield_parameters(request: Request, base_bits: int) -> dict[str, tuple[int
     return dict.fromkeys(operands, (base_bits, request.lanes)) | amounts
 
 
-def bitfield_result(op: str, builder: bitfield.VectorBuilder, arguments: Sequence[Value]) -> Value:
+def bitfield_result(op: str, builder: bitfield.BroadcastingBuilder, arguments: Sequence[Value]) -> Value:
     base = arguments[0]
     offset, count = (bitfield.conform(builder, amount, base) for amount in arguments[-2:])
     if op == "bitfield_insert":

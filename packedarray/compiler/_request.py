@@ -11,9 +11,9 @@ import numpy as np
 from packedarray import PackedArray
 from packedarray._dtypes import DType, DTypeLike, element_of
 from packedarray_kernels.core.element import Element
-from packedarray_kernels.core.view import WORD_BITS, Store
+from packedarray_kernels.core.layout import WORD_BITS, StoreMode
+from packedarray_kernels.emit.spirv_module import Capability
 
-from ._capabilities import Capability, parse_capabilities
 from ._checks import WIDTHS, integer, keyword
 from ._layout import Layout, check_reach, position_unit
 
@@ -27,6 +27,7 @@ INDEXED = ("scatter", "gather")
 WRITERS = ("scatter", "pack", "store")
 
 _MAX_NAME_LENGTH = 255
+_MAX_LANES = {"spirv": 4, "llvm": 64}
 
 
 class Options(TypedDict, total=False):
@@ -51,7 +52,7 @@ class Request:
     element: Element
     name: str
     index_bits: int
-    store: Store = "clear_set"
+    store: StoreMode = "clear_set"
     order: str = "acq_rel"
     layout: Layout | None = None
     word_bits: int = WORD_BITS
@@ -75,6 +76,24 @@ _FOREIGN = {
     "llvm": dict.fromkeys(
         ("capabilities", "storage_class", "descriptor_set", "binding"),
         "it describes a SPIR-V target; leave it out, or emit SPIR-V",
+    ),
+}
+
+# What each name grants. Those that change nothing are here so that a compute target's list can be pasted in.
+_GRANTS = {
+    **Capability.__members__,
+    "Int64Atomics": Capability.Int64,
+    "UniformAndStorageBuffer8BitAccess": Capability.StorageBuffer8BitAccess,
+    **dict.fromkeys(
+        ("UniformAndStorageBuffer16BitAccess", "StorageUniform16", "StorageUniformBufferBlock16"),
+        Capability.StorageBuffer16BitAccess,
+    ),
+    **dict.fromkeys(
+        (
+            *("Matrix", "Float16", "StoragePushConstant8", "StoragePushConstant16"),
+            *("VariablePointers", "VariablePointersStorageBuffer", "GroupNonUniform"),
+        ),
+        Capability.Shader,
     ),
 }
 
@@ -121,15 +140,30 @@ def _parse(target: Target, option: str, given: Any, element: Element) -> object:
         case "word_bits" | "offset_bits" | "count_bits":
             return integer(option, given, WIDTHS)
         case "lanes":
-            return integer(option, given, range(1, 5 if target == "spirv" else 65))
+            return integer(option, given, range(1, _MAX_LANES[target] + 1))
         case "descriptor_set" | "binding":
             return integer(option, given, range(2**32))
         case "capabilities":
-            return parse_capabilities(given)
+            return _capabilities(given)
         case "layout":
             return _layout(given, element)
         case _:
             return _name(given)
+
+
+def _capabilities(names: str | Iterable[str]) -> frozenset[Capability]:
+    """What a target with these capabilities allows. Shader and Linkage are always allowed."""
+    allowed = {Capability.Shader, Capability.Linkage}
+    if not isinstance(names, Iterable):
+        raise TypeError(f"capabilities takes names, not {names!r}: pass a list such as ['Int8']")
+    for name in names.replace(",", " ").split() if isinstance(names, str) else names:
+        if str(name).strip().lower() == "kernel":
+            raise ValueError(
+                "capabilities has 'Kernel': an OpenCL module reaches memory through raw pointers, and the "
+                "emulation needs a Shader module's arrays of words; leave it out, or use emit_llvm"
+            )
+        allowed.add(_GRANTS[keyword("capabilities", name, _GRANTS)])
+    return frozenset(allowed)
 
 
 def _layout(given: object, element: Element) -> Layout:

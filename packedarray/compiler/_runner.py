@@ -9,18 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import packedarray as pk
-from packedarray._array import PackedArray, wrap
-from packedarray._ops import foreign
+from packedarray._array import PackedArray
+from packedarray._planning.operands import adopt, wrap
 
-from ._kernel_interface import (
-    DYNAMIC_NUMBERS,
-    INDICES,
-    VALUES,
-    WORDS,
-    WORKGROUP_SIZE,
-    KernelInterface,
-    read_interface,
-)
+from . import _kernel_interface as interface
 from ._layout import Layout, check_reach, numbers, position_unit
 from ._request import INDEXED, WRITERS, layout_of
 from ._vulkan import declared_capabilities, open_device
@@ -33,7 +25,7 @@ def run_vulkan(
     values: ArrayLike | None = None,
     *,
     device: int | str | None = None,
-) -> Any:
+) -> PackedArray | NDArray[Any]:
     """Run a kernel from `emit_spirv` on a Vulkan device. This needs the ``vulkan`` extra.
 
     The words are copied to the device, and the device is released before the call returns.
@@ -66,7 +58,7 @@ def run_vulkan(
     if not isinstance(module, bytes | bytearray | memoryview):
         raise TypeError(f"module must be the bytes of a SPIR-V binary, not {type(module).__name__}")
     module = bytes(module)
-    kernel = read_interface(module)
+    kernel = interface.read_interface(module)
     _check_call(kernel, array, indices, values)
     dynamic = _dynamic_numbers(kernel, array)
     index_type = np.dtype(f"int{kernel.index_bits}")
@@ -82,21 +74,21 @@ def run_vulkan(
     with open_device(device, declared_capabilities(module)) as opened:
         opened.check_size("words", words.nbytes)
         opened.check_size("values", source.nbytes)
-        buffers = {WORDS: words, VALUES: source.ravel()}
+        buffers = {interface.WORDS: words, interface.VALUES: source.ravel()}
         if chosen is not None:
             opened.check_size("indices", count * index_type.itemsize)
-            buffers[INDICES] = chosen.astype(index_type).ravel()
+            buffers[interface.INDICES] = chosen.astype(index_type).ravel()
         if dynamic:
-            buffers[DYNAMIC_NUMBERS] = np.array(dynamic, np.int64).astype(index_type)
-        wanted = WORDS if kernel.op in WRITERS else VALUES
-        result = opened.dispatch(module, kernel.name, buffers, -(-count // WORKGROUP_SIZE), wanted)
+            buffers[interface.DYNAMIC_NUMBERS] = np.array(dynamic, np.int64).astype(index_type)
+        wanted = interface.WORDS if kernel.op in WRITERS else interface.VALUES
+        result = opened.dispatch(module, kernel.name, buffers, -(-count // interface.WORKGROUP_SIZE), wanted)
     if kernel.op not in WRITERS:
         return result.astype(array.dtype.dtype).reshape(shape)
     _write_back(array, result, chosen)
     return array
 
 
-def _check_call(kernel: KernelInterface, array: object, indices: object, values: object) -> None:
+def _check_call(kernel: interface.KernelInterface, array: object, indices: object, values: object) -> None:
     if not isinstance(array, PackedArray):
         raise TypeError(f"array must be a PackedArray, not {type(array).__name__}: pack it with pk.asarray")
     if array.device != "cpu":
@@ -110,8 +102,8 @@ def _check_call(kernel: KernelInterface, array: object, indices: object, values:
         raise ValueError(f"array is read-only, and {kernel.op} writes to it: pass a copy")
 
 
-def _dynamic_numbers(kernel: KernelInterface, array: PackedArray) -> list[int]:
-    """What the kernel must be told about the array, once the rest of its layout is seen to fit."""
+def _dynamic_numbers(kernel: interface.KernelInterface, array: PackedArray) -> list[int]:
+    """Check the array against the kernel's layout. Gives the numbers that the kernel takes at run time."""
     actual = layout_of(array)
     expected = kernel.layout or Layout((None,) * array.ndim)
     if array.size and not _fits(expected, actual, array.dtype.bits):
@@ -141,7 +133,7 @@ def _fits(expected: Layout, actual: Layout, bits: int) -> bool:
 
 
 def _integers(name: str, given: ArrayLike, kinds: str) -> NDArray[Any]:
-    array = np.asarray(wrap(foreign.adopt(given)))
+    array = np.asarray(wrap(adopt(given)))
     if array.dtype.kind not in "iub" and np.can_cast(array.dtype, np.int64):  # The integers of ml_dtypes.
         array = array.astype(np.int64)
     if array.size and array.dtype.kind not in kinds:

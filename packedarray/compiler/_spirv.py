@@ -7,17 +7,24 @@ from typing import Unpack
 from packedarray._dtypes import BY_ELEMENT, DTypeLike
 from packedarray_kernels.core.builder import Value
 from packedarray_kernels.core.element import Element
-from packedarray_kernels.core.view import WORD_BITS
+from packedarray_kernels.core.layout import WORD_BITS
+from packedarray_kernels.emit.spirv import SpirvBuilder, SpirvMemory, arithmetic_needs
+from packedarray_kernels.emit.spirv_module import (
+    ARITHMETIC,
+    BUFFER_ACCESS,
+    Capability,
+    Decoration,
+    Instruction,
+    Op,
+    StorageClass,
+)
 
 from . import _kernel_interface as interface
 from . import _operations as operations
 from ._addressing import Addressing
-from ._capabilities import ARITHMETIC, BUFFER_ACCESS, Capability
 from ._layout import dynamic_names, may_straddle
 from ._operations import VALUE_BITS, Elements
 from ._request import ACCESSORS, BITFIELDS, INDEXED, KERNELS, WRITERS, Options, Request, parse_request
-from ._spirv_builder import SpirvBuilder, SpirvMemory, arithmetic_needs
-from ._spirv_module import Decoration, Instruction, Op, StorageClass
 
 _GL_COMPUTE = 5
 _LOCAL_SIZE = 17

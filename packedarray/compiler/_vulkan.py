@@ -4,31 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packedarray._extras import require
+from packedarray_kernels.emit.spirv_module import Capability, Op, read_instructions
 
-from ._capabilities import Capability
 from ._checks import integer
-from ._spirv_module import Op, read_instructions
+
+# An object or a structure from the `vulkan` package, which has no types.
+Handle: TypeAlias = Any
 
 _VULKAN_1_1 = 1 << 22 | 1 << 12
+_WHOLE_SIZE = 2**64 - 1
 _INSTALL = "install your GPU's driver, or Mesa's for the CPU (Debian: libvulkan1 and mesa-vulkan-drivers)"
 
 # For each capability: the structure and member that turn it on, and its extension before Vulkan 1.2.
 _FEATURES = {
+    Capability.Float64: ("Features", "shaderFloat64", None),
     Capability.Int64: ("Features", "shaderInt64", None),
     Capability.Int16: ("Features", "shaderInt16", None),
     Capability.Int8: ("ShaderFloat16Int8Features", "shaderInt8", "VK_KHR_shader_float16_int8"),
     Capability.StorageBuffer16BitAccess: ("16BitStorageFeatures", "storageBuffer16BitAccess", None),
-    Capability.StorageBuffer8BitAccess: (
-        "8BitStorageFeatures",
-        "storageBuffer8BitAccess",
-        "VK_KHR_8bit_storage",
-    ),
+    Capability.StorageBuffer8BitAccess: ("8BitStorageFeatures", "storageBuffer8BitAccess", "VK_KHR_8bit_storage"),
 }
 
 # Discrete, integrated and virtual GPUs, then CPUs, then the rest, as values of VkPhysicalDeviceType.
@@ -40,7 +41,7 @@ def declared_capabilities(module: bytes) -> set[int]:
 
 
 @contextmanager
-def open_device(choice: int | str | None, capabilities: Collection[int]) -> Iterator[Device]:
+def open_device(choice: int | str | None, capabilities: Collection[int]) -> Iterator[VulkanDevice]:
     """The device with this number or part of a name, or else the best one, with these capabilities on."""
     try:
         vk = require("vulkan", extra="vulkan")
@@ -48,12 +49,12 @@ def open_device(choice: int | str | None, capabilities: Collection[int]) -> Iter
         raise RuntimeError(f"there is no Vulkan loader: {_INSTALL}") from error
     with ExitStack() as cleanup:
         try:
-            yield Device(vk, cleanup, _choose(vk, _physical_devices(vk, cleanup), choice), capabilities)
+            yield VulkanDevice(vk, cleanup, _choose(vk, _physical_devices(vk, cleanup), choice), capabilities)
         except (vk.VkError, vk.VkException) as error:
             raise RuntimeError(f"the Vulkan driver failed with {type(error).__name__}") from error
 
 
-def _physical_devices(vk: Any, cleanup: ExitStack) -> list[Any]:
+def _physical_devices(vk: ModuleType, cleanup: ExitStack) -> list[Handle]:
     # Drivers that are layered on another API, such as MoltenVK, are listed only on request.
     offered = {extension.extensionName for extension in vk.vkEnumerateInstanceExtensionProperties(None)}
     extensions = list(offered & {"VK_KHR_portability_enumeration"})
@@ -75,7 +76,7 @@ def _physical_devices(vk: Any, cleanup: ExitStack) -> list[Any]:
     return usable
 
 
-def _choose(vk: Any, devices: list[Any], choice: int | str | None) -> Any:
+def _choose(vk: ModuleType, devices: list[Handle], choice: int | str | None) -> Handle:
     if choice is None:
         return min(devices, key=lambda d: _PREFERENCE.index(vk.vkGetPhysicalDeviceProperties(d).deviceType))
     if not isinstance(choice, str):
@@ -87,8 +88,8 @@ def _choose(vk: Any, devices: list[Any], choice: int | str | None) -> Any:
     raise ValueError(f"device={choice!r} is not part of any Vulkan device's name: choose from {names}")
 
 
-class Device:
-    def __init__(self, vk: Any, cleanup: ExitStack, physical: Any, capabilities: Collection[int]) -> None:
+class VulkanDevice:
+    def __init__(self, vk: ModuleType, cleanup: ExitStack, physical: Handle, capabilities: Collection[int]) -> None:
         self._vk, self._physical = vk, physical
         self._properties = vk.vkGetPhysicalDeviceProperties(physical)
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)
@@ -108,7 +109,7 @@ class Device:
         self._handle = vk.vkCreateDevice(physical, info, None)
         cleanup.callback(vk.vkDestroyDevice, self._handle, None)
 
-    def _features(self, capabilities: Collection[int]) -> tuple[dict[str, Any], list[str]]:
+    def _features(self, capabilities: Collection[int]) -> tuple[dict[str, Handle], list[str]]:
         """The feature structures, by name, and the extensions that turn on just these capabilities."""
         vk = self._vk
         offered = {e.extensionName for e in vk.vkEnumerateDeviceExtensionProperties(self._physical, None)}
@@ -160,15 +161,15 @@ class Device:
                 vk.vkCmdDispatch(commands, -(-workgroups // rows), rows, 1)
             return bound[result][1].copy()
 
-    def _create(self, cleanup: ExitStack, kind: str, **fields: Any) -> Any:
+    def _create(self, cleanup: ExitStack, kind: str, **fields: Any) -> Handle:
         vk = self._vk
         info = getattr(vk, f"Vk{kind}CreateInfo")(**fields)
         handle = getattr(vk, f"vkCreate{kind}")(self._handle, info, None)
         cleanup.callback(getattr(vk, f"vkDestroy{kind}"), self._handle, handle, None)
         return handle
 
-    def _upload(self, cleanup: ExitStack, array: NDArray[Any]) -> tuple[Any, NDArray[Any]]:
-        """A buffer with a copy of the array, and that copy as the host sees it until the cleanup."""
+    def _upload(self, cleanup: ExitStack, array: NDArray[Any]) -> tuple[Handle, NDArray[Any]]:
+        """A buffer that holds a copy of the array, and a view of that copy, which is valid until the cleanup."""
         vk, device = self._vk, self._handle
         buffer = self._create(cleanup, "Buffer", size=array.nbytes, usage=vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT)
         needs = vk.vkGetBufferMemoryRequirements(device, buffer)
@@ -188,7 +189,7 @@ class Device:
         mapped[:] = array
         return buffer, mapped
 
-    def _describe(self, cleanup: ExitStack, buffers: Mapping[int, Any]) -> tuple[Any, Any]:
+    def _describe(self, cleanup: ExitStack, buffers: Mapping[int, Handle]) -> tuple[Handle, Handle]:
         """The layout of a descriptor set of these buffers, and the set."""
         vk = self._vk
         storage = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
@@ -203,12 +204,12 @@ class Device:
         info = vk.VkDescriptorSetAllocateInfo(descriptorPool=pool, pSetLayouts=[layout])
         descriptors = vk.vkAllocateDescriptorSets(self._handle, info)[0]
         for binding, buffer in buffers.items():
-            whole = [vk.VkDescriptorBufferInfo(buffer=buffer, range=2**64 - 1)]  # VK_WHOLE_SIZE
+            whole = [vk.VkDescriptorBufferInfo(buffer=buffer, range=_WHOLE_SIZE)]
             write = vk.VkWriteDescriptorSet(dstSet=descriptors, dstBinding=binding, pBufferInfo=whole, **one_buffer)
             vk.vkUpdateDescriptorSets(self._handle, 1, [write], 0, None)
         return layout, descriptors
 
-    def _compile(self, cleanup: ExitStack, module: bytes, name: str, layout: Any) -> Any:
+    def _compile(self, cleanup: ExitStack, module: bytes, name: str, layout: Handle) -> Handle:
         vk = self._vk
         shader = self._create(cleanup, "ShaderModule", codeSize=len(module), pCode=module)
         stage = vk.VkPipelineShaderStageCreateInfo(stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=shader, pName=name)
@@ -218,7 +219,7 @@ class Device:
         return pipeline
 
     @contextmanager
-    def _submitted(self, cleanup: ExitStack) -> Iterator[Any]:
+    def _submitted(self, cleanup: ExitStack) -> Iterator[Handle]:
         """A command buffer to record in. On leaving, it has run and the host sees what it wrote."""
         vk = self._vk
         pool = self._create(cleanup, "CommandPool", queueFamilyIndex=self._family)

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 
 from packedarray.compiler import emit_spirv
-from packedarray.compiler._capabilities import Capability
 from packedarray.compiler._spirv import begin_entry_point
-from packedarray.compiler._spirv_builder import SpirvBuilder, SpirvMemory
-from packedarray.compiler._spirv_module import Decoration, Op, StorageClass
 from packedarray.compiler._vulkan import open_device
+from packedarray_kernels.emit.spirv import SpirvBuilder, SpirvMemory
+from packedarray_kernels.emit.spirv_module import Capability, Decoration, Op, StorageClass
 from tests.compiler import tools
 
 LAVAPIPE = "llvmpipe"

@@ -75,14 +75,14 @@ def test_other_bytes_in_the_same_words_are_left_alone():
 
 
 def test_only_the_stored_elements_are_written_back(monkeypatch):
-    array, dispatch = pk.zeros(4, pk.uint4), _vulkan.Device.dispatch
+    array, dispatch = pk.zeros(4, pk.uint4), _vulkan.VulkanDevice.dispatch
 
     def with_another_writer(*arguments):
         result = dispatch(*arguments)
         array[1] = 5
         return result
 
-    monkeypatch.setattr(_vulkan.Device, "dispatch", with_another_writer)
+    monkeypatch.setattr(_vulkan.VulkanDevice, "dispatch", with_another_writer)
     assert run("scatter", array, [0], [7]).unpack().tolist() == [7, 5, 0, 0]
 
 
@@ -163,7 +163,7 @@ def test_a_driver_error_is_reported_and_frees_everything(calls, monkeypatch):
 
 
 def test_a_missing_feature_is_named(monkeypatch):
-    monkeypatch.setattr(_vulkan.Device, "_supports", lambda *arguments: False)
+    monkeypatch.setattr(_vulkan.VulkanDevice, "_supports", lambda *arguments: False)
     with pytest.raises(RuntimeError, match="lacks shaderInt64, which the module's Int64 needs"):
         run("unpack", pk.zeros(3, pk.int4), index_bits=64)
 

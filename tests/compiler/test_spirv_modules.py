@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from packedarray.compiler import Layout, emit_llvm, emit_spirv
-from packedarray.compiler._spirv_module import Op, read_instructions
+from packedarray_kernels.emit.spirv_module import Op, read_instructions
 from tests.compiler import tools
 
 EVERYTHING = "Int8 Int16 Int64 Float16 StorageBuffer8BitAccess StorageBuffer16BitAccess"

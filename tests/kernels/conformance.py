@@ -231,7 +231,12 @@ def check_floats_and_tables(device):
 
 def check_takes_and_puts(device):
     rng = random.Random(0)
-    for element, axis, kind in [(INT4, 0, "packed"), (UINT3, 1, "ordinary"), (BOOL, 2, "packed")]:
+    for element, axis, kind in [
+        (INT4, 0, "packed"),
+        (Element("u", 8), 1, "ordinary"),
+        (UINT3, 1, "packed"),
+        (BOOL, 2, "packed"),
+    ]:
         view, picks = random_view(device, rng, element, (5, 6, 7)), np.array([[4, 0], [-2, 1]])
         expected, indices = values_of(device, view), ordinary(device, picks)
         taken = run(device, Store(array(0, element), kind, axis=axis), view, indices)
@@ -267,6 +272,7 @@ def check_refusals(device):
     def part(view, start, length):
         return view.with_layout((length,), view.strides, view.offset + start * INT4.bits)
 
+    huge = View(device.allocate(4 * 100_000, True), target.form, (100_000,), (4,))
     total = apply("add", array(0, INT4), scalar(1, INT4))
     add, checked = (
         Store(convert(total, INT4), "given"),
@@ -280,7 +286,7 @@ def check_refusals(device):
         (Refusal.SCALAR, add, apart, 8, target),
         (Refusal.SCALAR, add, part(apart, 0, 0), -9, part(target, 0, 0)),
         (Refusal.SCALAR, Reduce("add", total, INT64), apart, 2**70),
-        (Refusal.OVERLAP, add, part(target, 0, 99), 1, part(target, 1, 99)),
+        (Refusal.OVERLAP, add, part(huge, 0, 99_999), 1, part(huge, 1, 99_999)),
         (Refusal.INDEX, put, 1, target, ordinary(device, [0, LONG])),
         (Refusal.INDEX, Store(array(0, INT4), "packed", axis=0), target, ordinary(device, [0, -LONG - 1])),
         (Refusal.FAULT, put, 8, target, ordinary(device, [0])),

@@ -12,12 +12,12 @@ from typing import Protocol
 from .builder import Builder, Value
 
 
-class VectorBuilder(Builder, Protocol):
+class BroadcastingBuilder(Builder, Protocol):
     def broadcast(self, scalar: Value, lanes: int) -> Value:
         """A vector of two or more lanes with ``scalar`` in each."""
 
 
-def conform(builder: VectorBuilder, amount: Value, base: Value) -> Value:
+def conform(builder: BroadcastingBuilder, amount: Value, base: Value) -> Value:
     """A scalar offset or count in the type of ``base``. No valid one is lost: ``bits < 2**bits``."""
     scalar = amount.resize(base.bits)
     return scalar if base.lanes == 1 else builder.broadcast(scalar, base.lanes)

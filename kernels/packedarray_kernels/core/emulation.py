@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from .builder import AtomicOp, Memory, Value
 from .element import Element
-from .view import WORD_BITS, Store
+from .layout import WORD_BITS, Placement, StoreMode
 
 
 class Place(NamedTuple):
@@ -62,7 +62,7 @@ def load(memory: Memory, place: Place, element: Element) -> Value:
     return _interpret(word >> place.shift | last << (width - place.shift) % width, element)
 
 
-def store(memory: Memory, place: Place, element: Element, value: Value, how: Store = "clear_set") -> None:
+def store(memory: Memory, place: Place, element: Element, value: Value, how: StoreMode = "clear_set") -> None:
     """Write the low bits of ``value``, and leave every other bit as it is."""
     width = memory.word_bits
     index, shift = place.word_index, place.shift
@@ -85,7 +85,7 @@ def store(memory: Memory, place: Place, element: Element, value: Value, how: Sto
             write_bits(memory, index + 1, mask >> written, field >> written, how)
 
 
-def write_bits(memory: Memory, index: Value, mask: Value, bits: Value, how: Store = "clear_set") -> None:
+def write_bits(memory: Memory, index: Value, mask: Value, bits: Value, how: StoreMode = "clear_set") -> None:
     """Replace the part of one word under ``mask`` by ``bits``, which are zero outside it."""
     keep = ~mask
     if how == "clear_set":
@@ -112,6 +112,18 @@ ATOMIC_STEPS: dict[str, Callable[..., Value]] = {
     "exchange": lambda element, old, value: value,
     "cas": lambda element, old, expected, value: old.eq(_wrap(expected, element)).select(value, old),
 }
+
+
+def atomic_refusal(name: str, element: Element, placement: Placement) -> str | None:
+    """Why an atomic step cannot be done, if it cannot."""
+    if placement == "straddling":
+        return (
+            f"atomic.{name} needs each element inside one 32-bit word, but {element.bits}-bit elements "
+            "in this layout can straddle two; use a width of 1, 2, 4, 8, 16 or 32 bits, aligned to that width"
+        )
+    if element.boolean and name == "sub":
+        return "atomic.sub is not defined for bools; use atomic.xor or atomic.and_"
+    return None
 
 
 def atomic(memory: Memory, place: Place, element: Element, name: str, *operands: Value) -> Value:

@@ -54,9 +54,10 @@ def widths(root: Expression, least_bits: int = 8) -> dict[Expression, int]:
 
 
 def fits_machine(root: Expression) -> bool:
-    """Whether an expression can be emitted: floats are only converted, and no integer needs over 64 bits."""
-    computes_floats = any(a.element.kind == "f" for n in nodes(root) if n.name in OPERATIONS for a in n.arguments)
-    return not computes_floats and max(widths(root).values()) <= WIDEST_BITS
+    """Whether an expression can be emitted: floats only become packable integers, and no integer is too wide."""
+    users = [node for node in nodes(root) if any(argument.element.kind == "f" for argument in node.arguments)]
+    packable = all(node.can_fault and node.element.kind != "f" and node.element.bits <= 32 for node in users)
+    return packable and max(widths(root).values()) <= WIDEST_BITS
 
 
 def truth(value: Value) -> Value:

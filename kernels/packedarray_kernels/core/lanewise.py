@@ -6,8 +6,6 @@ A *flag* is a lane's highest bit, with the lane's other bits zero.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from .builder import Value
 from .element import Element
 
@@ -75,31 +73,3 @@ def add_neighbours(word: Value, bits: int, until: int) -> Value:
         word = (word & evens) + (word >> bits & evens)
         bits *= 2
     return word
-
-
-# By NumPy's ufunc names. These treat every bit alike, so they hold at any width.
-BITWISE: dict[str, Callable[..., Value]] = {
-    "positive": lambda element, a: a,
-    "invert": lambda element, a: ~a,
-    "bitwise_and": lambda element, a, b: a & b,
-    "bitwise_or": lambda element, a, b: a | b,
-    "bitwise_xor": lambda element, a, b: a ^ b,
-}
-
-# These hold only for single bits that mean 0 and 1.
-LOGICAL: dict[str, Callable[..., Value]] = {
-    "equal": lambda element, a, b: ~(a ^ b),
-    "less": lambda element, a, b: ~a & b,
-    "less_equal": lambda element, a, b: ~a | b,
-    "greater": lambda element, a, b: a & ~b,
-    "greater_equal": lambda element, a, b: a | ~b,
-    "where": lambda element, condition, a, b: b ^ ((a ^ b) & condition),
-}
-
-ARITHMETIC: dict[str, Callable[..., Value]] = {
-    "add": add,
-    "subtract": subtract,
-    "negative": lambda element, a: subtract(element, a.like(0), a),
-    "minimum": minimum,
-    "maximum": maximum,
-}

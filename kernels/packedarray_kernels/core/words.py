@@ -12,8 +12,8 @@ from .builder import Value
 from .element import Element, shared_range
 from .evaluation import Result, whole_arguments
 from .expression import Expression, nodes
+from .layout import WORD_BITS
 from .operations import OPERATIONS
-from .view import WORD_BITS
 
 
 def fits_words(root: Expression, bits: int) -> bool:

@@ -12,11 +12,12 @@ from ..core.lanewise import repeated
 from .vectors import Pointer, VectorBuilder
 
 OVERREAD = 16
+LARGEST_GROUP = 64
 
 
-def group_size(*elements: Element) -> int:
+def group_size(widest_bits: int) -> int:
     """Enough elements to fill registers with the narrowest lanes, without spilling the widest."""
-    return 64 if all(element.bits <= 16 for element in elements) else 32
+    return LARGEST_GROUP if widest_bits <= 16 else LARGEST_GROUP // 2
 
 
 def decode(at: Pointer, element: Element, count: int, *, big: bool = False) -> Value:

@@ -1,4 +1,4 @@
-"""The steps of `fold_driver` that sum, count and compare. Each adds to the results that are there.
+"""The steps of `fold_entry`. Each combines rows with the results that are there.
 
 A step never gets more than a chunk of a row, which is what keeps its narrow accumulators from overflowing.
 """
@@ -13,9 +13,11 @@ from typing import NamedTuple, TypeAlias
 from ..core import lanewise
 from ..core.builder import Value
 from ..core.element import Element
-from ..core.view import WORD_BITS
-from . import codec
-from .vectors import PREFETCH_BYTES, Pointer, VectorBuilder
+from ..core.expression import Expression
+from ..core.layout import WORD_BITS
+from ..core.operations import OPERATIONS, REDUCTIONS
+from .inputs import VECTOR_BITS, VECTOR_WORDS, Inputs, lane_bits
+from .vectors import Pointer, VectorBuilder
 
 # Clears the part of a group that lies past the end of its row.
 Trim: TypeAlias = Callable[[Value], Value]
@@ -25,31 +27,31 @@ BYTE_COUNTER_CHUNK = 7680  # 240 groups of 32, so that a lane's count fits a byt
 
 
 class Row(NamedTuple):
+    """``stream(slot)`` is the address of an array's part of this row, or a scalar."""
+
     number: Value
     result: Pointer
-    first: Pointer
-    second: Pointer
+    stream: Callable[[int], Value]
 
 
 @dataclass
 class Rows:
     b: VectorBuilder
     results: Pointer
-    first: Pointer
-    first_pitch: Value
-    second: Pointer
-    second_pitch: Value
+    streams: Pointer
     rows: Value
     count: Value
     row: Value
     column: Value
-    state: Pointer
 
     @contextmanager
     def each(self, result_bytes: int = 8) -> Iterator[Row]:
         with self.b.loop(0, self.rows) as k:
-            first, second = self.first + k * self.first_pitch, self.second + k * self.second_pitch
-            yield Row(self.row + k, self.results + k * result_bytes, first, second)
+
+            def stream(slot: int) -> Value:
+                return self.streams[2 * slot] + k * self.streams[2 * slot + 1]
+
+            yield Row(self.row + k, self.results + k * result_bytes, stream)
 
     def _visit(self, group: int, trim: Callable[[Value], Trim], emit: Callable[[Value, Trim], None]) -> None:
         whole, left = self.count // group, self.count % group
@@ -69,56 +71,48 @@ class Rows:
         self._visit(group, trim, emit)
 
     def words(self, bits: int, emit: Callable[[Value, Trim], None]) -> None:
-        """The same for each 16 words. ``trim`` takes those words."""
+        """The same for each vector of words. ``trim`` takes those words."""
         b = self.b
 
         def trim(left: Value) -> Trim:
-            spare = b.vector(range(32, 544, 32), 32) - b.splat((left * bits).resize(32), 16)
-            mask = (spare < 32).select(spare.like(-1) >> spare.maximum(0), 0)
+            spare = b.vector(range(WORD_BITS, VECTOR_BITS + WORD_BITS, WORD_BITS), 32) - b.splat(
+                (left * bits).resize(32), VECTOR_WORDS
+            )
+            mask = (spare < WORD_BITS).select(spare.like(-1) >> spare.maximum(0), 0)
             return lambda value: value & mask
 
-        self._visit(512 // bits, trim, emit)
+        self._visit(VECTOR_BITS // bits, trim, emit)
 
 
 def fold_step(
     b: VectorBuilder,
     results: Pointer,
-    first: Pointer,
-    first_pitch: Value,
-    second: Pointer,
-    second_pitch: Value,
+    streams: Pointer,
     rows: Value,
     count: Value,
     row: Value,
     column: Value,
-    state: Pointer,
     body: Callable[..., None],
     *specialisation: object,
 ) -> None:
-    body(
-        Rows(b, results, first, first_pitch, second, second_pitch, rows, count, row, column, state),
-        *specialisation,
-    )
+    body(Rows(b, results, streams, rows, count, row, column), *specialisation)
 
 
-def fetch(stream: Pointer, index: Value, size: int) -> Pointer:
-    """The address of a group of ``size`` bytes."""
-    (stream + index * size + PREFETCH_BYTES).prefetch(size)
-    return stream + index * size
+def word_bits(root: Expression) -> int | None:
+    """The lanes in which a step can take whole words: any for a bool, and for an integer its own if they fill bytes."""
+    bits = lane_bits(root)
+    return bits if bits and (root.element.boolean or (bits == root.element.bits and 8 % bits == 0)) else None
 
 
-def _words(stream: Pointer, index: Value) -> Value:
-    return fetch(stream, index, 64).load(32, 16)
+def _ranks(inputs: Inputs, index: Value) -> Value:
+    """Each value's distance from its element's least."""
+    values = inputs.values(index).value
+    return values.resize(8) if inputs.root.element.boolean else values - inputs.root.element.min
 
 
-def _ranks(stream: Pointer, index: Value, element: Element, group: int) -> Value:
-    """Each value's distance from the element's least."""
-    raw = codec.decode(fetch(stream, index, element.bits * group // 8), Element("u", element.bits), group)
-    return raw.ne(0).resize(8) if element.boolean else raw ^ -element.min
-
-
-def _word_ranks(stream: Pointer, index: Value, element: Element) -> Value:
-    return _words(stream, index) ^ lanewise.repeated(-element.min, element.bits, WORD_BITS)
+def _word_ranks(inputs: Inputs, index: Value, bits: int) -> Value:
+    """The same in the lanes of words, except that a bool is a flag."""
+    return inputs.words(index, bits).value ^ lanewise.repeated(-inputs.root.element.min, bits, WORD_BITS)
 
 
 class _Total:
@@ -138,137 +132,136 @@ class _Total:
         return self.b.reduce("add", self.b.sum_bytes(value) if value.bits == 8 else value).resize(64)
 
 
-def total(r: Rows, element: Element) -> None:
-    b, bits, group = r.b, element.bits, codec.group_size(element)
+def total(r: Rows, root: Expression) -> None:
+    b, element, bits = r.b, root.element, word_bits(root)
     with r.each() as row:
-        sums = _Total(b) if bits <= 8 else _Total(b, 32 if bits <= 16 else 64, 16)
+        inputs = Inputs(b, root, row.stream)
+        if bits or (element.bits <= 8 and not element.boolean):
+            sums = _Total(b, 64, 8 if bits else inputs.group // 8)
+        else:
+            sums = _Total(b, 8, inputs.group) if element.boolean else _Total(b, 32 if element.bits <= 16 else 64, 16)
 
         def add_words(index: Value, trim: Trim) -> None:
-            ranks = trim(_word_ranks(row.first, index, element))
-            if bits == 1:
+            assert bits
+            ranks = trim(_word_ranks(inputs, index, bits))
+            if element.boolean or bits == 1:
                 sums.add_ones(ranks)
             else:
                 sums.add(b.sum_bytes(lanewise.add_neighbours(ranks, bits, 8)))
 
         def add_group(index: Value, trim: Trim) -> None:
-            ranks = trim(_ranks(row.first, index, element, group))
-            for part in [b.sum_bytes(ranks)] if bits <= 8 else b.cut(ranks, 16):
+            ranks = trim(_ranks(inputs, index))
+            for part in [ranks] if element.boolean else [b.sum_bytes(ranks)] if ranks.bits == 8 else b.cut(ranks, 16):
                 sums.add(part)
 
-        if 8 % bits == 0:
+        if bits:
             r.words(bits, add_words)
         else:
-            r.groups(group, add_group)
+            r.groups(inputs.group, add_group)
         row.result[0] += sums.result() + r.count * element.min
 
 
-def differences(r: Rows, element: Element, from_zero: bool) -> None:
-    """Count the elements that differ from those of the second source, or from zero."""
-    b, bits, group = r.b, element.bits, codec.group_size(element)
-    with r.each() as row:
-        found = _Total(b) if WORD_BITS % bits == 0 else _Total(b, 8, group)
-        streams = [row.first] if from_zero else [row.first, row.second]
-
-        def count_words(index: Value, trim: Trim) -> None:
-            words = [_words(stream, index) for stream in streams]
-            if element.boolean:
-                words = [lanewise.nonzero_flags(element, word) for word in words]
-            found.add_ones(trim(lanewise.nonzero_flags(element, words[0] ^ (0 if from_zero else words[1]))))
-
-        def count_group(index: Value, trim: Trim) -> None:
-            values = [_ranks(stream, index, element, group) for stream in streams]
-            found.add(trim(values[0].ne(0 if from_zero else values[1]).resize(8)))
-
-        if WORD_BITS % bits == 0:
-            r.words(bits, count_words)
-        else:
-            r.groups(group, count_group)
-        row.result[0] += found.result()
-
-
-def extreme(r: Rows, element: Element, greatest: bool) -> None:
+def extreme_on_words(r: Rows, root: Expression, greatest: bool) -> None:
     """Find the value farthest from one end of the range. Trimmed lanes are at that end, so they never win."""
-    b, bits, group = r.b, element.bits, codec.group_size(element)
-    on_words = 8 % bits == 0 and (bits == 1 or not element.boolean)
+    b, element, bits = r.b, root.element, word_bits(root)
+    assert bits
+    two_values = element.boolean or bits == 1
     with r.each() as row:
-        best = b.variable(b.constant(0, element.unpacked.bits, group))
+        inputs, best = Inputs(b, root, row.stream), b.variable(b.constant(0, 8, VECTOR_BITS // 8))
 
-        def scan_words(index: Value, trim: Trim) -> None:
-            ranks = _word_ranks(row.first, index, element)
-            distances = trim(ranks if greatest else ~ranks)
-            if bits == 1:
-                best.value |= b.recast(distances, 8)
+        def scan(index: Value, trim: Trim) -> None:
+            ranks = _word_ranks(inputs, index, bits)
+            if not greatest:
+                ranks = lanewise.negate_flags(Element("u", bits), ranks) if element.boolean else ~ranks
+            if two_values:
+                best.value |= b.recast(trim(ranks), 8)
                 return
-            # The greatest byte has the greatest top lane, whatever lies below, so lanes take turns on top.
+            # Comparing bytes compares their highest lanes first. So each lane is shifted to the top of its byte in
+            # turn, and the greatest byte of all has the greatest lane at its top.
             for shift in range(0, 8, bits):
-                best.value = best.value.maximum(b.recast(distances << shift, 8), signed=False)
+                best.value = best.value.maximum(b.recast(trim(ranks) << shift, 8), signed=False)
 
-        def scan_group(index: Value, trim: Trim) -> None:
-            ranks = _ranks(row.first, index, element, group)
-            distances = trim(ranks if greatest else ranks ^ element.max - element.min)
-            best.value = best.value.maximum(distances, signed=False)
-
-        if on_words:
-            r.words(bits, scan_words)
-        else:
-            r.groups(group, scan_group)
-        distance = b.reduce("umax", best.value).resize(64)
-        if on_words:
-            distance = distance.ne(0).resize(64) if bits == 1 else distance >> 8 - bits
-        known = row.result[0]
+        r.words(bits, scan)
+        top = b.reduce("umax", best.value).resize(64)
+        distance, known = top.ne(0).resize(64) if two_values else top >> 8 - bits, row.result[0]
         row.result[0] = known.maximum(distance + element.min) if greatest else known.minimum(element.max - distance)
 
 
-def has_bit_planes(element: Element) -> bool:
-    return element.bits <= (1 if element.boolean else 2)
+def combine(r: Rows, root: Expression, name: str) -> None:
+    """Any of `REDUCTIONS` whose results stay in the range of its values."""
+    b, element = r.b, root.element
+    identity, operation = REDUCTIONS[name].identity(element), OPERATIONS[name].on_values
+    with r.each() as row:
+        inputs = Inputs(b, root, row.stream)
+        lanes = b.variable(b.constant(identity, element.unpacked.bits, inputs.group))
+
+        def add(index: Value, trim: Trim) -> None:
+            values = inputs.values(index).value.resize(element.unpacked.bits)
+            lanes.value = operation(element.signed, lanes.value, trim(values ^ identity) ^ identity)
+
+        r.groups(inputs.group, add)
+        left = lanes.value
+        while left.lanes > 2:
+            left = operation(element.signed, *b.cut(left, left.lanes // 2))
+        result = operation(element.signed, b.lane(left, 0), b.lane(left, 1))
+        row.result[0] = operation(True, row.result[0], result.resize(64, signed=element.signed))
 
 
-def histogram(r: Rows, element: Element) -> None:
-    bins = element.max - element.min + 1
+def has_bit_planes(root: Expression) -> bool:
+    return word_bits(root) in ((1,) if root.element.boolean else (1, 2))
+
+
+def histogram(r: Rows, root: Expression) -> None:
+    bins = root.element.max - root.element.min + 1
     with r.each(8 * bins) as row:
+        inputs = Inputs(r.b, root, row.stream)
         if bins > VECTOR_BINS:
-            _increment_counters(r, row, element)
+            _increment_counters(r, row, inputs)
             return
-        counts = (_count_bit_planes if has_bit_planes(element) else _count_matches)(r, row, element)
+        counts = (_count_bit_planes if has_bit_planes(root) else _count_matches)(r, inputs)
         for rank, count in enumerate(counts, 1):
             row.result[rank] += count
         row.result[0] += r.count - sum(counts[1:], counts[0])
 
 
-def _count_bit_planes(r: Rows, row: Row, element: Element) -> list[Value]:
+def _count_bit_planes(r: Rows, inputs: Inputs) -> list[Value]:
     """How many 1- or 2-bit elements have each rank above 0."""
-    totals = [_Total(r.b) for _ in range(element.mask)]
+    element = inputs.root.element
+    bits, low_bits = 1 if element.boolean else element.bits, lanewise.repeated(1, 2, WORD_BITS)
+    totals = [_Total(r.b) for _ in range(element.max - element.min)]
 
     def count(index: Value, trim: Trim) -> None:
-        ranks = trim(_word_ranks(row.first, index, element))
-        low, high = ranks & 0x55555555, ranks >> 1 & 0x55555555
-        planes = [ranks] if element.bits == 1 else [low & ~high, high & ~low, low & high]
+        ranks = trim(_word_ranks(inputs, index, bits))
+        low, high = ranks & low_bits, ranks >> 1 & low_bits
+        planes = [ranks] if bits == 1 else [low & ~high, high & ~low, low & high]
         for found, plane in zip(totals, planes, strict=True):
             found.add_ones(plane)
 
-    r.words(element.bits, count)
+    r.words(bits, count)
     return [found.result() for found in totals]
 
 
-def _count_matches(r: Rows, row: Row, element: Element) -> list[Value]:
-    totals = [_Total(r.b, 8, 32) for _ in range(element.max - element.min)]
+def _count_matches(r: Rows, inputs: Inputs) -> list[Value]:
+    element, inputs.group = inputs.root.element, 32  # Fifteen counters of 64 lanes would not stay in registers.
+    totals = [_Total(r.b, 8, inputs.group) for _ in range(element.max - element.min)]
 
     def count(index: Value, trim: Trim) -> None:
-        ranks = trim(_ranks(row.first, index, element, 32))
+        ranks = trim(_ranks(inputs, index))
         for rank, found in enumerate(totals, 1):
             found.add(ranks.eq(rank))
 
-    r.groups(32, count)
+    r.groups(inputs.group, count)
     return [found.result() for found in totals]
 
 
-def _increment_counters(r: Rows, row: Row, element: Element) -> None:
-    ranks = r.b.stack(2 * 64)
+def _increment_counters(r: Rows, row: Row, inputs: Inputs) -> None:
+    group = inputs.group
+    ranks = r.b.stack(2 * group)
 
     def count(index: Value, trim: Trim) -> None:
-        ranks.store(trim(_ranks(row.first, index, element, 64)).resize(16))
-        for k in range(64):
+        ranks.store(trim(_ranks(inputs, index)).resize(16))
+        for k in range(group):
             row.result[(ranks + 2 * k).load(16).resize(64)] += 1
 
-    r.groups(64, count)
-    row.result[0] -= (0 - r.count) % 64  # The trimmed lanes.
+    r.groups(group, count)
+    row.result[0] -= (0 - r.count) % group  # The trimmed lanes.

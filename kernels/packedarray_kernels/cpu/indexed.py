@@ -8,19 +8,20 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
-from ..backend import Constant
 from ..core.builder import Value
-from ..core.element import Element
-from ..core.view import Placement, Store, View, merge_axes
+from ..core.device import View
+from ..core.element import INDEX, Element
+from ..core.layout import StoreMode, merge_axes
+from ..core.operations import OPERATIONS
+from ..core.programs import Atomic, Operands, Plan, Scatter
 from ..emit.access import Access
-from ..formulas import FORMULAS
-from .jit import Kernel, kernel
-from .team import piece_length, shared_kernel
+from .objects import Object, new_integer, python_function
+from .team import shared_kernel
 from .vectors import Pointer, VectorBuilder
 
 # How many indices ahead to prefetch: enough to keep the memory system's queues full.
 _AHEAD = 64
-_LEAST_PER_THREAD = 8192
+_LEAST_PER_THREAD = 8192  # Fewer take less time than waking a thread.
 # Two words cannot be swapped at once, so "cas" scatters that may straddle take turns.
 _straddling_cas = threading.Lock()
 
@@ -98,8 +99,8 @@ def _scatter(
     index: Element,
     flat: bool,
     value: Element,
-    how: Store,
-    formula: str | None,
+    how: StoreMode,
+    operation: str | None,
 ) -> None:
     with (
         _each_position(start, stop, words, layout, indices, index_stride, index, flat) as (k, position),
@@ -107,62 +108,51 @@ def _scatter(
     ):
         raw = (values + k * value_stride).load(value.bits)
         stored = (raw.ne(0) if value.boolean else raw).resize(64, signed=value.signed)
-        if formula:
-            stored = FORMULAS[formula](True, access.load(words.words(), position), stored)
+        if operation:
+            stored = OPERATIONS[operation].on_values(True, access.load(words.words(), position), stored)
         access.store(words.words(), position, stored, how)
 
 
-def _run(
-    emit: Callable[..., None],
-    packed: View,
-    indices: View,
-    values: View | Constant,
-    least: int,
-    *how: str | None,
-) -> None:
-    if isinstance(values, Constant):
-        values = View(np.array([values.value], np.int64), Element("i", 64), indices.shape, (0,))
+def _run(emit: Callable[..., None], operands: Operands, in_parallel: bool, *how: str | None) -> None:
+    packed, indices, values = operands
     lengths, strides = merge_axes(packed.shape, packed.strides)
     axes = list(zip(lengths, strides, strict=True))[::-1] or [(1, 0)]
-    layout = np.array([packed.offset, packed.size, len(axes), *(number for axis in axes for number in axis)])
-    access = Access(packed.element, packed.placement)
-    compiled = shared_kernel(emit, access, indices.element, len(axes) == 1, values.element, *how)
-    arguments = packed.data, layout, indices.data, indices.strides[0] // 8, values.data, values.strides[0] // 8
-    compiled(indices.size, piece_length(indices.size, least, 64), arguments)
+    layout = np.array([packed.offset, packed.size, len(axes), *[number for axis in axes for number in axis]])
+    if isinstance(values, View):
+        element, listed = values.element, (values.data, values.strides[0] // 8)
+    else:
+        element, listed = INDEX, (np.array([values], np.int64), 0)
+    access, (count,) = Access(packed.element, packed.placement), indices.shape
+    compiled = shared_kernel(emit, access, indices.element, len(axes) == 1, element, *how)
+    most_pieces = count // _LEAST_PER_THREAD if in_parallel else 1
+    compiled(count, most_pieces, (packed.data, layout, indices.data, indices.strides[0] // 8, *listed))
 
 
-def gather(values: View, source: View, indices: View) -> None:
-    _run(_gather, source, indices, values, _LEAST_PER_THREAD)
+def gather(operands: Operands) -> None:
+    _run(_gather, operands, True)
 
 
-def scatter(target: View, indices: View, values: View | Constant, store: Store) -> None:
-    exclusive = store == "cas" and target.placement == "straddling"
-    least = indices.size if exclusive or store == "plain" else _LEAST_PER_THREAD
+def scatter(program: Scatter, operands: Operands) -> None:
+    exclusive = program.mode == "cas" and operands[0].placement == "straddling"
+    in_parallel = not (exclusive or program.operation or program.mode == "plain")
     with _straddling_cas if exclusive else nullcontext():
-        _run(_scatter, target, indices, values, least, store, None)
+        _run(_scatter, operands, in_parallel, program.mode, program.operation)
 
 
-def scatter_in_order(target: View, indices: View, values: View | Constant, formula: str | None = None) -> None:
-    """Store each value in turn, or else what one of `FORMULAS` makes of the element and the value."""
-    _run(_scatter, target, indices, values, indices.size, "cas", formula)
+def _atomic(b: VectorBuilder, bound: Pointer, operands: Pointer, name: str, element: Element) -> Value:
+    given = Object(operands)
+    words, position, first = given[0].slot(View, "data").data.words(), given[1].integer(), given[2].integer()
+    if name != "store":
+        numbers = [first, given[3].integer()] if name == "cas" else [first]
+        return new_integer(Access(element, "contained").atomic(words, position, name, *numbers)).at.address
+    can_be_whole = element.bits in (8, 16, 32)
+    with b.either((position % element.bits).eq(0) & int(can_be_whole)) as (whole, shared):
+        with whole:
+            Access(element, "whole" if can_be_whole else "straddling").store(words, position, first)
+        with shared:
+            Access(element, "straddling").store(words, position, first)
+    return Object(bound).kept().at.address
 
 
-def _store(b: VectorBuilder, words: Pointer, position: Value, value: Value, access: Access) -> None:
-    access.store(words.words(), position, value)
-
-
-def store_kernel(view: View) -> Kernel:
-    """A function of ``(words, bit position, value)``."""
-    return kernel(_store, Access(view.element, view.placement))
-
-
-def _atomic(
-    b: VectorBuilder, words: Pointer, position: Value, first: Value, second: Value, access: Access, name: str
-) -> Value:
-    return access.atomic(words.words(), position, name, *([first, second] if name == "cas" else [first]))
-
-
-def atomic_kernel(element: Element, placement: Placement, name: str) -> Kernel:
-    """A function of ``(words, bit position, operand, second operand)`` that gives the old value."""
-    access = Access(element, placement).require_atomic(name)
-    return kernel(_atomic, access, name)
+def compile_atomic(program: Atomic) -> Plan:
+    return python_function(None, _atomic, program.name, program.element)

@@ -1,8 +1,7 @@
-"""Turns functions that emit LLVM into cached Numba kernels.
+"""Turns functions that emit LLVM into machine code, for Numba's target and cached in Numba's folder.
 
-An emitter takes a `VectorBuilder`, then its run-time arguments, annotated `Value` or `Pointer`, then what it
-is specialised on. An array is passed as its bare address, so being read-only, strided or of another dtype
-never causes another compilation.
+An *emitter* takes a `VectorBuilder`, then its run-time arguments, annotated `Value` or `Pointer`, then what it is
+specialised on. Its code is optimised once and skips Numba's typing, which would take most of a first call.
 """
 
 from __future__ import annotations
@@ -10,55 +9,42 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import os
+import sysconfig
+import uuid
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from llvmlite import ir
-from numba import types
+import llvmlite
+from llvmlite import binding, ir
+from numba.core import event
 from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher, cpu_target
-from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 from ..core.builder import Value
-from ..fingerprint import FINGERPRINT
-from .vectors import BYTE_POINTER, Pointer, VectorBuilder
+from ..core.fingerprint import FINGERPRINT
+from .vectors import VectorBuilder
 
 Emitter: TypeAlias = Callable[..., Value | None]
-Kernel: TypeAlias = Callable[[tuple[Any, ...]], int]
 
 _INT64 = ir.IntType(64)
-_pending: dict[str, tuple[Emitter, tuple[Hashable, ...]]] = {}
-
-
-class _ArrayAddress(types.Type):  # type: ignore[misc]
-    """The Numba type of an argument that must be a NumPy array."""
-
-    def __init__(self) -> None:
-        super().__init__("ArrayAddress")
-
-
-register_model(_ArrayAddress)(models.OpaqueModel)
-
-
-@unbox(_ArrayAddress)  # type: ignore[untyped-decorator]
-def _unbox_address(numba_type: Any, array: Any, c: Any) -> Any:
-    # PyArray_DATA: in NumPy's ABI the data pointer directly follows the object's header.
-    field = c.builder.gep(c.builder.bitcast(array, BYTE_POINTER), [_INT64(object.__basicsize__)])
-    return NativeValue(c.builder.load(c.builder.bitcast(field, BYTE_POINTER.as_pointer())))
-
-
-class _Cache(FunctionCache):  # type: ignore[misc]
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        """Numba would first load all that it can compile, which these kernels never use: 40% of a warm start."""
-        with self._guard_against_spurious_io_errors():
-            return self._load_overload(signature, context)
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def target() -> tuple[str, frozenset[str]]:
-    """The processor that Numba compiles for, and its features as LLVM writes them, such as "+avx2"."""
     _, name, features = cpu_target.target_context.codegen().magic_tuple()
     return name, frozenset(features.split(","))
+
+
+@functools.cache
+def _machine() -> tuple[binding.TargetMachine, binding.ExecutionEngine]:
+    triple, name, features = cpu_target.target_context.codegen().magic_tuple()
+    options = {"cpu": name, "features": features, "opt": 3, "codemodel": "jitdefault", "jit": True}
+    machine = binding.Target.from_triple(triple).create_target_machine(**options)
+    return machine, binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
 
 
 def run_time_pointers(emit: Emitter) -> list[bool]:
@@ -67,68 +53,76 @@ def run_time_pointers(emit: Emitter) -> list[bool]:
     return [kind == "Pointer" for kind in kinds if kind in ("Pointer", "Value")]
 
 
-def _wrap(builder: VectorBuilder, handles: Any) -> list[Pointer | Value]:
-    return [builder.wrap(h) if h.type == _INT64 else Pointer(builder, h) for h in handles]
+def _define(module: ir.Module, name: str, emit: Emitter, specialisation: tuple[Hashable, ...]) -> ir.Function:
+    pointers = run_time_pointers(emit)
+    function = ir.Function(module, ir.FunctionType(_INT64, [_INT64] * len(pointers)), name)
+    function.attributes.add("nounwind")
+    b = VectorBuilder(ir.IRBuilder(function.append_basic_block()), target()[1])
+    arguments = [
+        b.pointer(x) if pointer else x for x, pointer in zip(map(b.wrap, function.args), pointers, strict=True)
+    ]
+    result = emit(b, *arguments, *specialisation)
+    b.ir.ret(b.integer(0 if result is None else result).handle)
+    return function
 
 
-@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
-def _body(typing_context: Any, name: Any, arguments: Any) -> Any:
-    def generate(context: Any, ir_builder: Any, signature: Any, values: Any) -> Any:
-        emit, specialisation = _pending[name.literal_value]
-        builder = VectorBuilder(ir_builder, target()[1])
-        handles = [ir_builder.extract_value(values[1], k) for k in range(len(arguments))]
-        result = emit(builder, *_wrap(builder, handles), *specialisation)
-        return _INT64(0) if result is None else result.resize(64).handle
-
-    return types.int64(name, arguments), generate
-
-
-@functools.cache
-def kernel(emit: Emitter, *specialisation: Hashable, more_pointers: tuple[bool, ...] = ()) -> Kernel:
-    """A compiled function of one tuple of arrays and integers. It runs without the GIL.
-
-    ``more_pointers`` describes run-time arguments after those that the emitter annotates.
-    """
-    described = [f"{s.__module__}.{s.__name__}" if isinstance(s, FunctionType) else s for s in (emit, *specialisation)]
-    name = f"{emit.__name__}_{hashlib.sha256(repr((FINGERPRINT, described)).encode()).hexdigest()[:16]}"
-    _pending[name] = emit, specialisation
-
-    def entry(arguments: tuple[Any, ...]) -> Any:
-        return _body(name, arguments)
-
-    # Each name gets its own cache files, so processes that compile at once cannot mix up their kernels.
-    entry.__qualname__ = name
-    dispatcher = CPUDispatcher(entry, targetoptions={"nopython": True, "nogil": True, "no_cfunc_wrapper": True})
-    with contextlib.suppress(RuntimeError):  # No cache folder is writable.
-        dispatcher._cache = _Cache(entry)
-    pointers = [*run_time_pointers(emit), *more_pointers]
-    signature = (types.Tuple([_ArrayAddress() if pointer else types.int64 for pointer in pointers]),)
-    with contextlib.suppress(OSError):  # The kernel compiled, but the disk had no room to cache it.
-        dispatcher.compile(signature)
-    compiled: Kernel = dispatcher.overloads[signature].entry_point
-    return compiled
-
-
-def define_function(builder: VectorBuilder, emit: Emitter, *specialisation: Hashable) -> Value:
-    """Emit a function with no result beside the current one. Gives its address."""
-    module = builder.ir.module
-    parameters = [BYTE_POINTER if pointer else _INT64 for pointer in run_time_pointers(emit)]
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), emit.__name__)
+def define_function(b: VectorBuilder, emit: Emitter, *specialisation: Hashable) -> Value:
+    """Emit a function beside the current one, and give its address."""
+    function = _define(b.ir.module, b.ir.module.get_unique_name(emit.__name__), emit, specialisation)
     function.linkage = "internal"
     function.attributes.add("noinline")
-    inner = VectorBuilder(ir.IRBuilder(function.append_basic_block()), builder.features)
-    emit(inner, *_wrap(inner, function.args), *specialisation)
-    inner.ir.ret_void()
-    return builder.wrap(builder.ir.ptrtoint(function, _INT64))
+    return b.wrap(b.ir.ptrtoint(function, _INT64))
+
+
+def _object_code(name: str, emit: Emitter, specialisation: tuple[Hashable, ...]) -> bytes:
+    machine = _machine()[0]
+    # Whoever watches Numba's compilations, to time them or to forbid them, sees these too.
+    with event.trigger_event("numba:compile", {"dispatcher": CPUDispatcher(emit), "args": (), "return_type": None}):
+        module = ir.Module(name)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        _define(module, name, emit, specialisation)
+        parsed = binding.parse_assembly(str(module))
+        parsed.verify()
+        passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=2))
+        passes.getModulePassManager().run(parsed, passes)
+        return bytes(machine.emit_object(parsed))
 
 
 @functools.cache
+def _cache_folder() -> Path | None:
+    try:
+        return Path(FunctionCache(target).cache_path)
+    except Exception:  # No folder is writable, or Numba has moved its cache. Kernels are then compiled each time.
+        return None
+
+
+def _cached(name: str, make: Callable[[], bytes]) -> bytes:
+    """Code from the file of this name, which starts with a checksum. Any damage is a miss."""
+    if (folder := _cache_folder()) is None:
+        return make()
+    path = folder / f"{name}.kernel"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        code = stored[_CHECKSUM_BYTES:]
+        if stored[:_CHECKSUM_BYTES] == hashlib.sha256(name.encode() + code).digest():
+            return code
+    code, unfinished = make(), folder / f"{uuid.uuid4().hex}.tmp"
+    with contextlib.suppress(OSError):
+        unfinished.write_bytes(hashlib.sha256(name.encode() + code).digest() + code)
+        os.replace(unfinished, path)
+    return code
+
+
+@functools.cache
+@global_compiler_lock  # type: ignore[untyped-decorator]
 def function_address(emit: Emitter, *specialisation: Hashable) -> int:
-    """The address of a compiled function with no result, for a kernel to pass to `call_address`."""
-    return kernel(define_function, emit, *specialisation)(())
-
-
-def call_address(builder: VectorBuilder, address: Value, *arguments: Pointer | Value) -> None:
-    handles = [argument.handle for argument in arguments]
-    signature = ir.FunctionType(ir.VoidType(), [handle.type for handle in handles])
-    builder.ir.call(builder.ir.inttoptr(address.handle, signature.as_pointer()), handles)
+    """The address of a compiled function, which takes and gives 64-bit integers or addresses."""
+    described = [f"{s.__module__}.{s.__name__}" if isinstance(s, FunctionType) else s for s in (emit, *specialisation)]
+    host = cpu_target.target_context.codegen().magic_tuple(), sysconfig.get_config_var("EXT_SUFFIX")
+    identity = repr((FINGERPRINT, llvmlite.__version__, host, described))
+    name, engine = f"{emit.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}", _machine()[1]
+    if not engine.get_function_address(name):  # Another thread may have been first.
+        code = _cached(name, lambda: _object_code(name, emit, specialisation))
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+    return int(engine.get_function_address(name))

@@ -15,15 +15,17 @@ from numpy.typing import NDArray
 
 from ..core import lanewise
 from ..core.builder import Value
-from ..core.element import Element
-from ..core.view import WORD_BITS, View
+from ..core.element import INDEX, Element
+from ..core.layout import WORD_BITS
+from ..core.programs import Operands, Plan, Product, Refused
 from . import codec
-from .drivers import GROUP, chunk_length
-from .fold_steps import Rows, fetch
-from .folds import Fold, fold_rows, fold_step
+from .calls import ARRAY, GROUP, INTEGER, TABLE, Rule
+from .fold_steps import Rows
+from .folds import bind_fold
+from .inputs import fetch
 
-MAX_INTEGER_BITS = 8
-MAX_FLOAT_BITS = 16
+_MOST_INTEGER_BITS, _MOST_FLOAT_BITS = 8, 16
+_FLOAT_EFFORT = 3  # Converting and multiplying takes about this many times as long as reading.
 
 
 def _in_plane_order(x: NDArray[Any], lanes: int, planes: int) -> NDArray[Any]:
@@ -33,15 +35,16 @@ def _in_plane_order(x: NDArray[Any], lanes: int, planes: int) -> NDArray[Any]:
 
 
 def _integer_step(r: Rows, element: Element) -> None:
-    """Multiply the unsigned distance of each element from the least value by the int8 vector at ``state``."""
+    """Multiply the unsigned distance of each element from the least value by the int8 vector."""
     b, bits = r.b, element.bits
     on_planes = 8 % bits == 0
     group = 64 * (8 // bits if on_planes else 1)
-    x = r.state + r.column
+    x = b.pointer(r.streams[2]) + r.column
     with r.each() as row:
+        matrix = b.pointer(row.stream(0))
         sums = b.variable(b.constant(0, 32, 16))
         with b.loop(0, (r.count + (group - 1)) // group) as index:
-            at = fetch(row.first, index, group * bits // 8)
+            at = fetch(matrix, index, group * bits // 8)
             if on_planes:
                 ranks = at.load(32, 16) ^ lanewise.repeated(-element.min, bits, WORD_BITS)
                 planes = [b.recast(ranks >> shift, 8) & element.mask for shift in range(0, 8, bits)]
@@ -58,15 +61,6 @@ def _integer_step(r: Rows, element: Element) -> None:
         row.result[0] += b.reduce("add", sums.value).resize(64, signed=True)
 
 
-def integer_matvec(matrix: View, x: NDArray[np.int8]) -> NDArray[np.int64]:
-    """``matrix @ x``, exactly, for integer elements of up to ``MAX_INTEGER_BITS``."""
-    element = matrix.element
-    state = _in_plane_order(x, 64, 8 // element.bits if 8 % element.bits == 0 else 1)
-    products = np.zeros((matrix.shape[0], 1), np.int64)
-    fold_rows(Fold(fold_step(_integer_step, element), chunk_length(element.bits)), products, [matrix], 1, state)
-    return products[:, 0] + element.min * int(x.sum())
-
-
 def _per_lane(bits: int) -> int:
     """How many neighbouring elements each of the 8 lanes of a float step takes."""
     return WORD_BITS // bits if bits in (1, 2, 4, 8) else 1
@@ -76,27 +70,22 @@ def _float_group(bits: int) -> int:
     return max(32, 8 * _per_lane(bits))
 
 
-def takes_groups_of(bits: int, length: int) -> bool:
-    """Whether `float_matvec` can scale groups of this many elements."""
-    step = _float_group(bits)
-    return length % step == 0 or (step % length == 0 and length % _per_lane(bits) == 0 and _per_lane(bits) > 1)
-
-
 def _float_step(r: Rows, element: Element, span: int, scaled: bool, shifted: bool) -> None:
-    """``state`` has the addresses of the vector, the scales and the zero points, and the groups in a row.
+    """The operands are the matrix, the vector, the scales, the zero points and the groups in a row.
 
     A scale and a zero point hold for ``span`` elements.
     """
     b, bits = r.b, element.bits
     per_lane, group = _per_lane(bits), _float_group(bits)
-    x, first_group, row_groups = b.pointer(r.state[0]) + r.column * 4, r.column // group, r.state[3]
-    tables = [b.pointer(r.state[1]), b.pointer(r.state[2])]
+    x, first_group, row_groups = b.pointer(r.streams[2]) + r.column * 4, r.column // group, r.streams[8]
+    tables = [b.pointer(r.streams[4]), b.pointer(r.streams[6])]
 
     def planes(words: Value) -> list[Value]:
         tops = [words << shift for shift in range(WORD_BITS - bits, -1, -bits)]
         return [top.ashr(WORD_BITS - bits) if element.signed else top >> WORD_BITS - bits for top in tops]
 
-    with r.each(4) as row:
+    with r.each() as row:
+        matrix = b.pointer(row.stream(0))
 
         def by_lane(table: int, index: Value, left: Value | None) -> Value:
             at = tables[table] + (row.number * row_groups + (first_group + index) * group // span) * 4
@@ -109,12 +98,12 @@ def _float_step(r: Rows, element: Element, span: int, scaled: bool, shifted: boo
             return b.shuffle(at.load(32, group // span), (lane * per_lane // span for lane in range(8)))
 
         def add(index: Value, left: Value | None) -> None:
-            at = fetch(row.first, index, group * bits // 8)
+            at = fetch(matrix, index, group * bits // 8)
             if per_lane > 1:
                 weights = planes(at.load(32, 8))
             else:
                 weights = b.cut(codec.decode(at, element, group).resize(32, signed=element.signed), 8)
-            weights = [b.to_floats(weight, 32) for weight in weights]
+            weights = [b.to_float(weight, True, 32) for weight in weights]
             if shifted:
                 zero = by_lane(1, index, left)
                 weights = [b.float_op("fsub", weight, zero) for weight in weights]
@@ -136,25 +125,45 @@ def _float_step(r: Rows, element: Element, span: int, scaled: bool, shifted: boo
         total = sums.value
         for distance in (4, 2, 1):
             total = b.float_op("fadd", total, b.shuffle(total, (lane ^ distance for lane in range(8))))
-        first = b.recast(total, 256).resize(32)
-        row.result.store(b.float_op("fadd", row.result.load(32), first))
+        row.result.store(b.float_op("fadd", row.result.load(32), b.lane(total, 0)))
 
 
-def float_matvec(
-    matrix: View,
-    x: NDArray[np.float32],
-    scales: NDArray[np.float32] | None,
-    zero_points: NDArray[np.float32] | None,
-) -> NDArray[np.float32]:
-    """``((matrix - zero_points) * scales) @ x``. The tables are C-contiguous, of one shape (rows, groups)."""
-    element, (rows, columns) = matrix.element, matrix.shape
-    tables = [table for table in (scales, zero_points) if table is not None]
-    groups = tables[0].shape[1] if tables else 1
+def supports(product: Product) -> bool:
+    bits, span = product.element.bits, product.span
+    if product.element.boolean and bits > 1:
+        return False
+    if product.dtype == np.int8:
+        return bits <= _MOST_INTEGER_BITS and not (product.scaled or product.shifted)
+    step, per_lane = _float_group(bits), _per_lane(bits)
+    takes_span = span % step == 0 or (step % span == 0 and span % per_lane == 0 and per_lane > 1)
+    return product.dtype == np.float32 and bits <= _MOST_FLOAT_BITS and takes_span
+
+
+def compile_product(product: Product, refused: Refused) -> Plan:
+    element, rules = product.element, [Rule(ARRAY, product.element.bits), Rule(TABLE)]
+    if product.dtype == np.int8:
+        fold, planes = (
+            bind_fold((_integer_step, element), rules, refused, 1),
+            8 // element.bits * (8 % element.bits == 0),
+        )
+
+        def exactly(operands: Operands) -> NDArray[np.int64]:
+            matrix, x, *_ = operands
+            products: NDArray[np.int64] = fold((matrix, _in_plane_order(x, 64, planes or 1)))
+            return products + element.min * int(x.sum())
+
+        return exactly
     # One group needs no division, so it shares a compilation whatever the row's length.
-    span = columns // groups if groups > 1 else 1 << 62
-    ordered = _in_plane_order(x, 8, _per_lane(element.bits))
-    state = np.array([*(0 if a is None else a.ctypes.data for a in (ordered, scales, zero_points)), groups])
-    results = np.zeros((rows, 1), np.float32)
-    step = fold_step(_float_step, element, span, scales is not None, zero_points is not None)
-    fold_rows(Fold(step, chunk_length(element.bits), effort=3), results, [matrix], 1, state)
-    return results[:, 0]
+    step = _float_step, element, product.span or 1 << 62, product.scaled, product.shifted
+    rules += [Rule(TABLE), Rule(TABLE), Rule(INTEGER, 0, 0, INDEX.max)]
+    # Whole rows keep a float result independent of the number of threads.
+    fold = bind_fold(step, rules, refused, 1, effort=_FLOAT_EFFORT, whole_rows=1)
+
+    def in_floats(operands: Operands) -> NDArray[np.float32]:
+        matrix, x, *tables = operands
+        groups = matrix.shape[1] // product.span if product.span else 1
+        ordered = _in_plane_order(x, 8, _per_lane(element.bits))
+        results: NDArray[np.int64] = fold((matrix, ordered, *(x if t is None else t for t in tables), groups))
+        return results.view(np.float32)[::2]
+
+    return in_floats

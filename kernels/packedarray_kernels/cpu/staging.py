@@ -1,222 +1,233 @@
-"""Moves the elements of any view to and from a dense buffer that starts on a word.
+"""Moves the elements of any view to and from a dense buffer.
 
-This is the only CPU code that deals with strides, odd offsets and partial words, and it is the same code at
-every width. It touches no word outside those that hold the view's elements.
+This is the only CPU code that deals with strides, indices, odd offsets and partial words, and it is the same code at
+every width. Its words are 64 bits. It touches none outside those that hold the view's elements.
 """
 
 from __future__ import annotations
 
-import functools
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
-
-from ..core import emulation
 from ..core.builder import Value
-from ..core.view import Shape, merge_axes
 from .vectors import PREFETCH_BYTES, Pointer, VectorBuilder
+from .walks import Walk
 
-_HEADER = 4
-COPY, CLEAR, SET, STREAM = range(4)  # Ways to write. STREAM is a copy that may bypass the caches.
-
-
-@functools.lru_cache(maxsize=1024)
-def describe(bits: int, shape: Shape, strides: Shape, outer_axes: int = 0) -> NDArray[np.int64]:
-    """A layout as kernels read it: *runs* of adjacent elements, and the axes along which runs repeat.
-
-    The slots are bits, elements in a run, the end of the highest element, the number of axes, then each axis's
-    length and stride, innermost first. No run crosses the first ``outer_axes`` axes.
-    """
-    inner = list(zip(*merge_axes(shape[outer_axes:], strides[outer_axes:]), strict=True))
-    outer = list(zip(*merge_axes(shape[:outer_axes], strides[:outer_axes]), strict=True))
-    run = inner.pop()[0] if inner and inner[-1][1] == bits else 1
-    axes = (outer + inner)[::-1] or [(1, 0)]
-    end = run * bits + sum((length - 1) * max(stride, 0) for length, stride in axes)
-    return np.array([bits, run, end, len(axes), *(number for axis in axes for number in axis)], np.int64)
+_WINDOW_BITS = 57  # What is left of eight bytes, when the first may start at its last bit.
+_COPY_LANES = 4
+_INDICES_AHEAD = 32  # How far ahead to fetch indexed elements: enough to keep the memory system's queues full.
 
 
-def copies(mode: Value) -> Value:
-    return mode.eq(COPY) | mode.eq(STREAM)
+def _ones(count: Value) -> Value:
+    """From 1 to 64."""
+    return count.like(-1) >> 64 - count
 
 
-class Position(NamedTuple):
-    """Where an element is, and what follows it."""
-
-    bit: Value
-    left_in_run: Value
-    runs_left_on_axis: Value
+def _word_at(b: VectorBuilder, bit: Value) -> Pointer:
+    return b.pointer(bit >> 6 << 3)
 
 
-class Operand:
-    """A view at run time. If ``table`` is not null, it lists the offsets of further copies of the layout."""
-
-    def __init__(self, data: Pointer, layout: Pointer, offset: Value, table: Pointer | None = None) -> None:
-        self.b = data.builder
-        misalignment = data.address & 3
-        self.words, self.offset = data + (0 - misalignment), offset + misalignment * 8
-        self.layout, self.table = layout, table
-        self.bits, self.run, self.stride = layout[0], layout[1], layout[_HEADER + 1]
-        self.end = self.offset + layout[2]
-
-    def locate(self, index: Value) -> Position:
-        """The element at a flat index."""
-        b, layout = self.b, self.layout
-        run_index, within = index // self.run, index % self.run
-        rest, bit = b.variable(run_index), b.variable(self.offset + within * self.bits)
-        with b.loop(_HEADER, layout[3] * 2 + _HEADER, 2) as slot:
-            length = layout[slot]
-            bit.value += rest.value % length * layout[slot + 1]
-            rest.value //= length
-        if self.table is not None:
-            with b.when(self.table.address.ne(0)):
-                bit.value += self.table[rest.value]
-        return Position(bit.value, self.run - within, layout[_HEADER] - run_index % layout[_HEADER])
-
-    def _next_runs(self, index: Value, left: Value) -> tuple[Value, Value, Value]:
-        """Equal stretches of adjacent elements from ``index``: their first bit, their length and how many."""
-        here = self.locate(index)
-        length = here.left_in_run.minimum(left)
-        runs = length.eq(self.run).select(here.runs_left_on_axis.minimum(left // length), 1)
-        return here.bit, length, runs
-
-    def read(self, buffer: Pointer, start: Value, count: Value) -> Value:
-        """Copy elements into ``buffer``. Gives the number of words written, the last padded with zeros."""
-        b = self.b
-        writer, done = _Appender(buffer), b.variable(0)
-        with b.repeat_while(lambda: done.value < count):
-            first, length, runs = self._next_runs(start + done.value, count - done.value)
-            span = length * self.bits
-            # Any 32 equal runs fill ``span`` words exactly, so a broadcast soon repeats its own output.
-            periods = (self.stride.eq(0) & (runs > 64)).select((runs - 64) // 32, 0)
-            with b.either(span <= 32) as (short, long):
-                with short:
-                    with b.loop(0, runs - periods * 32) as k:
-                        writer.append(_read_bits(self.words, first + k * self.stride, span), span)
-                    writer.repeat(span, periods)
-                with long, b.loop(0, runs) as k:
-                    writer.append_many(self.words, first + k * self.stride, span)
-            done.value += runs * length
-        return writer.finish()
-
-    def write(self, buffer: Pointer, start: Value, count: Value, mode: Value) -> None:
-        """Copy elements out of ``buffer``, or with ``CLEAR`` or ``SET`` do that to the bits that are 1 there."""
-        b = self.b
-        writer, done = _Merger(self.words, mode), b.variable(0)
-        with b.repeat_while(lambda: done.value < count):
-            first, length, runs = self._next_runs(start + done.value, count - done.value)
-            span = length * self.bits
-            with b.loop(0, runs) as k:
-                writer.copy(first + k * self.stride, buffer, done.value * self.bits + k * span, span)
-            done.value += runs * length
-        writer.flush()
+def _spilled(bits: Value, shift: Value) -> Value:
+    """What ``bits << shift`` loses. Two shifts, because one by 64 is not defined."""
+    return bits >> 1 >> 63 - shift
 
 
-def _read_bits(words: Pointer, bit: Value, count: Value) -> Value:
-    """From 1 to 32 bits, at the bottom of 64."""
-    low, high = (words.words().load(at >> 5).resize(64) for at in (bit, bit + count - 1))
-    return (high << 32 | low) >> (bit & 31) & (count.like(1) << count) - 1
+def _read_bits(b: VectorBuilder, bit: Value, count: Value) -> Value:
+    """From 1 to 64 bits."""
+    low, high, shift = _word_at(b, bit)[0], _word_at(b, bit + count - 1)[0], bit & 63
+    return (low >> shift | high << 1 << 63 - shift) & _ones(count)
 
 
-def _copy_words(target: Pointer, words: Pointer, bit: Value, word_count: Value) -> None:
+def _copy_words(target: Pointer, bit: Value, word_count: Value) -> None:
     """Fill whole words from a stream at any bit."""
-    b = target.builder
-    shift = (bit & 31).resize(32)
-    low = words + (bit >> 5) * 4
+    b, shift = target.builder, bit & 63
+    low = _word_at(b, bit)
     # With no shift, the "next" word is the same word, so that nothing past the stream is read.
-    high = low + shift.ne(0).resize(64) * 4
+    high = low + shift.ne(0).resize(64) * 8
 
     def copy(word: Value, lanes: int) -> None:
-        right, left = (b.splat(s, lanes) if lanes > 1 else s for s in (shift, (32 - shift) & 31))
-        at = word * 4
-        (target + at).store((low + at).load(32, lanes) >> right | (high + at).load(32, lanes) << left)
+        right, left = (b.splat(s, lanes) if lanes > 1 else s for s in (shift, (64 - shift) & 63))
+        at = word * 8
+        (target + at).store((low + at).load(64, lanes) >> right | (high + at).load(64, lanes) << left)
 
-    with b.either(word_count >= 8) as (many, few):
-        with many, b.loop(0, word_count, 8) as word:
-            (low + word * 4 + PREFETCH_BYTES).prefetch()
-            copy(word.minimum(word_count - 8), 8)
+    with b.either(word_count >= _COPY_LANES) as (many, few):
+        with many, b.loop(0, word_count, _COPY_LANES) as word:
+            (low + word * 8 + PREFETCH_BYTES).prefetch()
+            copy(word.minimum(word_count - _COPY_LANES), _COPY_LANES)
         with few, b.loop(0, word_count) as word:
             copy(word, 1)
+
+
+def _neighbours(walk: Walk, window_bits: int) -> tuple[Value, Value]:
+    """How many elements of a row one instruction can pick from a window of bits, and the mask that picks them."""
+    b, bits, stride = walk.b, walk.bits, walk.axis(0).stride
+    count, mask = b.variable(1), b.variable(_ones(bits))
+    if b.moves_bits:
+        spaced = (stride > bits) & walk.axis(0).index_step.eq(0)
+        with b.loop(stride, spaced.select(window_bits + 1 - bits, stride), stride) as shift:
+            count.value, mask.value = count.value + 1, mask.value | _ones(bits) << shift
+    return count.value, mask.value
+
+
+def _fetch_ahead(walk: Walk, bit: Value, index_address: Value, left: Value) -> None:
+    ahead = index_address + (left - 1).minimum(_INDICES_AHEAD) * walk.axis(0).index_step
+    walk.b.pointer(bit + walk.moved_by(ahead) >> 3).prefetch()
 
 
 class _Appender:
     """Builds a dense stream in a private buffer, with its unfinished word in a register."""
 
-    def __init__(self, buffer: Pointer) -> None:
-        self.b, self.buffer = buffer.builder, buffer
-        self.word_count, self.partial, self.filled = (self.b.variable(0) for _ in range(3))
-
-    def _end(self) -> Pointer:
-        return self.buffer + self.word_count.value * 4
+    def __init__(self, buffer: Pointer, pitch: Value) -> None:
+        self.b = b = buffer.builder
+        self.pitch, self.row = pitch, b.variable(buffer.address)
+        self.end, self.partial, self.filled = b.variable(buffer.address), b.variable(0), b.variable(0)
 
     def append(self, bits: Value, count: Value) -> None:
         partial, filled = self.partial.value | bits << self.filled.value, self.filled.value + count
-        self._end().store(partial.resize(32))
-        self.word_count.value += filled >> 5
-        self.partial.value, self.filled.value = partial >> (filled & 32), filled & 31
+        self.b.pointer(self.end.value)[0] = partial
+        self.end.value += filled >> 6 << 3
+        self.partial.value = (filled >= 64).select(_spilled(bits, self.filled.value), partial)
+        self.filled.value = filled & 63
 
-    def append_many(self, words: Pointer, bit: Value, count: Value) -> None:
-        """More than 32 bits."""
-        head = 32 - self.filled.value
-        self.append(_read_bits(words, bit, head), head)
-        whole, tail = (count - head) >> 5, (count - head) & 31
-        _copy_words(self._end(), words, bit + head, whole)
-        self.word_count.value += whole
-        with self.b.when(tail.ne(0)):
-            self.append(_read_bits(words, bit + count - tail, tail), tail)
+    def append_stream(self, bit: Value, count: Value) -> None:
+        b, done = self.b, self.b.variable(0)
+        with b.repeat_while(lambda: done.value < count):
+            left = count - done.value
+            long = left >= 64 * _COPY_LANES
+            with b.either(long & self.filled.value.eq(0)) as (words, part):
+                with words:
+                    _copy_words(b.pointer(self.end.value), bit + done.value, left >> 6)
+                    self.end.value += left >> 6 << 3
+                    done.value += left & -64
+                with part:
+                    length = long.select(64 - self.filled.value, left.minimum(64))
+                    self.append(_read_bits(b, bit + done.value, length), length)
+                    done.value += length
 
-    def repeat(self, period: Value, times: Value) -> None:
-        """Append the last ``period`` words again and again."""
-        end = self._end().words()
-        with self.b.loop(0, period * times) as k:
-            end.store(k, end.load(k - period))
-        self.word_count.value += period * times
+    def end_row(self) -> None:
+        with self.b.when(self.pitch.ne(0)):
+            self.finish()
+            self.end.value = self.row.value = self.row.value + self.pitch
+            self.partial.value = self.filled.value = self.pitch.like(0)
 
     def finish(self) -> Value:
-        self._end().store(self.partial.value.resize(32))
-        return self.word_count.value + 1
+        self.b.pointer(self.end.value)[0] = self.partial.value
+        return self.end.value + 8
+
+
+def read(b: VectorBuilder, operand: Pointer, buffer: Pointer, start: Value, count: Value, pitch: Value) -> Value:
+    """Copy elements into ``buffer``: end to end, or with a ``pitch`` each row that many bytes after the last.
+
+    Gives the address after the last word written, which ends with zeros.
+    """
+    walk, writer = Walk(operand), _Appender(buffer, pitch)
+    with b.either(walk.has_dense_rows) as (dense, spaced):
+        with dense, walk.rows(start, count) as (bit, _, length):
+            writer.append_stream(bit, length * walk.bits)
+            writer.end_row()
+        with spaced:
+            _read_spaced(walk, writer, start, count)
+    return writer.finish()
+
+
+def _read_spaced(walk: Walk, writer: _Appender, start: Value, count: Value) -> None:
+    """Collect a word's worth of elements at a time, from windows that each hold one or more."""
+    b, bits, stride, index_step = walk.b, walk.bits, walk.axis(0).stride, walk.axis(0).index_step
+    per_window, mask = _neighbours(walk, _WINDOW_BITS)
+    window_step, picked_bits = per_window * stride, per_window * bits
+    per_word = (b.constant(64, 32) // picked_bits.resize(32)).resize(64) * per_window
+    # A broadcast element is read once. Multiplying by ...0001 0001 copies it along the word.
+    repeated, copies = stride.eq(0) & index_step.eq(0), b.variable(1)
+    with b.when(repeated):
+        copies.value = _ones(per_word * bits) // mask
+    last_byte = (walk.high - 1 >> 6) * 8
+
+    def picked(bit: Value) -> Value:
+        byte = (bit >> 3).minimum(last_byte)
+        return b.extract_bits(b.pointer(byte)[0] >> bit - byte * 8, mask)
+
+    with walk.rows(start, count) as (first_bit, first_index, length):
+        with b.loop(0, length, per_word) as done:
+            wanted_bits, word = per_word.minimum(length - done) * bits, b.variable(0)
+            bit, index = b.variable(first_bit + done * stride), b.variable(first_index + done * index_step)
+            with b.either(index_step.eq(0)) as (stepped, indexed):
+                with stepped, b.loop(0, repeated.select(bits, wanted_bits), picked_bits) as shift:
+                    word.value |= picked(bit.value) << shift
+                    bit.value += window_step
+                with indexed, b.loop(0, wanted_bits, bits) as shift:
+                    _fetch_ahead(
+                        walk, bit.value, index.value, length - done - (per_word - 1).minimum(length - done - 1)
+                    )
+                    word.value |= picked(bit.value + walk.moved_by(index.value)) << shift
+                    index.value += index_step
+            writer.append(word.value * copies.value & _ones(wanted_bits), wanted_bits)
+        writer.end_row()
 
 
 class _Merger:
-    """Writes to shared storage: whole words plainly, and parts of a word in one atomic clear and set."""
+    """Writes to shared storage: a word that it replaces whole plainly, and any other in one compare-and-swap."""
 
-    def __init__(self, words: Pointer, mode: Value) -> None:
-        self.b: VectorBuilder = words.builder
-        self.words, self.mode, self.copying = words, mode, copies(mode)
-        self.index, self.mask, self.bits = (self.b.variable(0) for _ in range(3))
+    def __init__(self, b: VectorBuilder) -> None:
+        self.b = b
+        self.index, self.mask, self.bits = (b.variable(0) for _ in range(3))
 
-    def copy(self, bit: Value, source: Pointer, source_bit: Value, count: Value) -> None:
-        b = self.b
-        done = b.variable(0)
-        with b.repeat_while(lambda: done.value < count):
-            at, left, source_at = bit + done.value, count - done.value, source_bit + done.value
-            index, shift = at >> 5, at & 31
-            whole = shift.eq(0) & (left >= 32) & self.copying
-            with b.when(index.ne(self.index.value) | whole):
-                self.flush()
-            with b.either(whole) as (words, part):
-                with words:
-                    _copy_words(self.words + index * 4, source, source_at, left >> 5)
-                    done.value += left & -32
-                with part:
-                    length = left.minimum(32 - shift)
-                    mask = (length.like(1) << length) - 1 << shift
-                    self.bits.value = self.bits.value & ~mask | _read_bits(source, source_at, length) << shift
-                    self.index.value, self.mask.value = index, self.mask.value | mask
-                    done.value += length
+    def put(self, bit: Value, mask: Value, bits: Value) -> None:
+        """Replace the bits under ``mask``, moved to ``bit``. ``bits`` are zero outside it."""
+        shift = bit & 63
+        self._add(bit >> 6, mask << shift, bits << shift)
+        with self.b.when(_spilled(mask, shift).ne(0)):
+            self._add((bit >> 6) + 1, _spilled(mask, shift), _spilled(bits, shift))
+
+    def _add(self, index: Value, mask: Value, bits: Value) -> None:
+        with self.b.when(index.ne(self.index.value)):
+            self.flush()
+        self.index.value, self.mask.value = index, self.mask.value | mask
+        self.bits.value = self.bits.value & ~mask | bits
 
     def flush(self) -> None:
-        b, memory = self.b, self.words.words()
-        mask, bits = self.mask.value.resize(32), self.bits.value.resize(32)
-        index = self.index.value
-        with b.when(self.copying & mask.ne(0)), b.either(mask.eq(-1)) as (owned, shared):
+        b, mask, bits = self.b, self.mask.value, self.bits.value
+        word = b.pointer(self.index.value * 8)
+        with b.when(mask.ne(0)), b.either(mask.eq(-1)) as (owned, shared):
             with owned:
-                memory.store(index, bits)
+                word[0] = bits
             with shared:
-                emulation.write_bits(memory, index, mask, bits)
-        with b.when(~self.copying & bits.ne(0)), b.either(self.mode.eq(SET)) as (setting, clearing):
-            with setting:
-                memory.atomic("or", index, bits)
-            with clearing:
-                memory.atomic("and", index, ~bits)
-        self.mask.value = self.bits.value = b.constant(0, 64)
+                word.words(64).update(mask.like(0), lambda old: old & ~mask | bits)
+        self.mask.value = self.bits.value = mask.like(0)
+
+
+def write(b: VectorBuilder, operand: Pointer, buffer: Pointer, chosen: Pointer, start: Value, count: Value) -> None:
+    """Copy elements out of ``buffer``. If ``chosen`` is not null, only the bits that are 1 there."""
+    walk, writer = Walk(operand), _Merger(b)
+    source, masked = b.variable(buffer.address * 8), chosen.address.ne(0)
+    bits, stride, index_step = walk.bits, walk.axis(0).stride, walk.axis(0).index_step
+
+    def take(bit_count: Value) -> tuple[Value, Value]:
+        """The mask and the values of the next bits."""
+        mask = b.variable(_ones(bit_count))
+        with b.when(masked):
+            mask.value = _read_bits(b, source.value + (chosen.address - buffer.address) * 8, bit_count)
+        values = _read_bits(b, source.value, bit_count) & mask.value
+        source.value += bit_count
+        return mask.value, values
+
+    with b.either(walk.has_dense_rows) as (dense, spaced):
+        with dense, walk.rows(start, count) as (first_bit, _, length):
+            bit, end = b.variable(first_bit), first_bit + length * bits
+            with b.repeat_while(lambda: bit.value < end):
+                left = end - bit.value
+                with b.either((bit.value & 63).eq(0) & (left >= 64) & ~masked) as (words, part):
+                    with words:
+                        writer.flush()
+                        _copy_words(_word_at(b, bit.value), source.value, left >> 6)
+                        bit.value, source.value = bit.value + (left & -64), source.value + (left & -64)
+                    with part:
+                        bit_count = left.minimum(64 - (bit.value & 63))
+                        writer.put(bit.value, *take(bit_count))
+                        bit.value += bit_count
+        with spaced:
+            per_window, places = _neighbours(walk, 64)
+            with walk.rows(start, count) as (first_bit, first_index, length), b.loop(0, length, per_window) as done:
+                bit, index_address = b.variable(first_bit + done * stride), first_index + done * index_step
+                with b.when(index_step.ne(0)):
+                    _fetch_ahead(walk, bit.value, index_address, length - done)
+                    bit.value += walk.moved_by(index_address)
+                taken = take(per_window.minimum(length - done) * bits)
+                writer.put(bit.value, *(b.deposit_bits(part, places) for part in taken))
+    writer.flush()

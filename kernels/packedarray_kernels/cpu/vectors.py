@@ -5,22 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from llvmlite import ir
 
 from ..core.builder import Value
 from ..core.lanewise import add_neighbours
-from ..emit.llvm import LlvmBuilder, LlvmMemory, integer_type
+from ..emit.llvm import LlvmBuilder, LlvmMemory, float_type, integer_type
 
 BYTE_POINTER = ir.IntType(8).as_pointer()
 CACHE_LINE = 64
 PREFETCH_BYTES = 1024  # How far ahead of a stream to fetch.
-
-
-def _float_type(bits: int, lanes: int) -> Any:
-    scalar = ir.FloatType() if bits == 32 else ir.DoubleType()
-    return scalar if lanes == 1 else ir.VectorType(scalar, lanes)
 
 
 class VectorBuilder(LlvmBuilder):
@@ -42,8 +37,12 @@ class VectorBuilder(LlvmBuilder):
         loop.operands = (loop, hint)
         last.terminator.set_metadata("llvm.loop", loop)
 
-    def stack(self, byte_count: int) -> Pointer:
-        slot = self.allocate(ir.ArrayType(ir.IntType(8), byte_count))
+    def stack(self, byte_count: Value | int) -> Pointer:
+        """Scratch space. A size that is known only at run time is taken each time the code is passed."""
+        if isinstance(byte_count, Value):
+            slot = self.ir.alloca(ir.IntType(8), byte_count.handle)
+        else:
+            slot = self.allocate(ir.ArrayType(ir.IntType(8), byte_count))
         slot.align = CACHE_LINE
         return Pointer(self, self.ir.bitcast(slot, BYTE_POINTER))
 
@@ -53,6 +52,23 @@ class VectorBuilder(LlvmBuilder):
     def either(self, condition: Value) -> Any:
         """A context that gives two more: one for when the condition holds, and one for otherwise."""
         return self.ir.if_else(condition.handle)
+
+    def integer(self, value: Value | int) -> Value:
+        """A 64-bit value from a number or a condition."""
+        return value.resize(64) if isinstance(value, Value) else self.constant(value, 64)
+
+    def call_address(self, function: Value, *arguments: Pointer | Value | int) -> Value:
+        """Call a function that takes and gives 64-bit integers or addresses."""
+        handles = [(x.address if isinstance(x, Pointer) else self.integer(x)).handle for x in arguments]
+        signature = ir.FunctionType(ir.IntType(64), [ir.IntType(64)] * len(handles))
+        return self.wrap(self.ir.call(self.ir.inttoptr(function.handle, signature.as_pointer()), handles))
+
+    def return_if(self, condition: Value, result: Value) -> None:
+        with self.when(condition):
+            self.ir.ret(result.handle)
+
+    def lane(self, value: Value, index: int) -> Value:
+        return self.wrap(self.ir.extract_element(value.handle, ir.IntType(32)(index)))
 
     def vector(self, values: Iterable[int], bits: int) -> Value:
         lanes = [value & (1 << bits) - 1 for value in values]
@@ -100,14 +116,27 @@ class VectorBuilder(LlvmBuilder):
     def reverse_bits(self, value: Value) -> Value:
         return self._overloaded("bitreverse", value.bits, value.lanes, value)
 
-    def to_floats(self, value: Value, bits: int) -> Value:
-        """Signed integers as floats. A `Value` carries a float as its bits."""
-        converted = self.ir.sitofp(value.handle, _float_type(bits, value.lanes))
-        return self.wrap(self.ir.bitcast(converted, integer_type(bits, value.lanes)))
+    @property
+    def moves_bits(self) -> bool:
+        """Whether `extract_bits` and `deposit_bits` take any mask. If not, it must be a run of the lowest bits."""
+        return "+bmi2" in self.features
+
+    def extract_bits(self, word: Value, mask: Value) -> Value:
+        """The bits of ``word`` under ``mask``, side by side at the bottom."""
+        return self._bmi2("pext", word, mask)
+
+    def deposit_bits(self, word: Value, mask: Value) -> Value:
+        """The lowest bits of ``word``, spread out under ``mask``."""
+        return self._bmi2("pdep", word, mask)
+
+    def _bmi2(self, name: str, word: Value, mask: Value) -> Value:
+        if not self.moves_bits:
+            return word & mask
+        return self.wrap(self.call(f"llvm.x86.bmi.{name}.64", word.handle.type, word.handle, mask.handle))
 
     def float_op(self, op: str, left: Value, right: Value) -> Value:
         """LLVM's "fadd", "fsub" or "fmul". A product and a sum may fuse."""
-        a, b = (self.ir.bitcast(v.handle, _float_type(v.bits, v.lanes)) for v in (left, right))
+        a, b = (self.ir.bitcast(v.handle, float_type(v.bits, v.lanes)) for v in (left, right))
         return self.wrap(self.ir.bitcast(getattr(self.ir, op)(a, b, flags=["contract"]), left.handle.type))
 
     def _avx2(self, name: str, bits: int, portable: Callable[[], Value], a: Value, b: Value) -> Value:
@@ -156,8 +185,8 @@ class Pointer:
     def __getitem__(self, slot: Value | int) -> Value:
         return (self + slot * 8).load(64)
 
-    def __setitem__(self, slot: Value | int, value: Value) -> None:
-        (self + slot * 8).store(value)
+    def __setitem__(self, slot: Value | int, value: Value | int) -> None:
+        (self + slot * 8).store(self.builder.integer(value))
 
     @property
     def address(self) -> Value:
@@ -183,3 +212,34 @@ class Pointer:
         options = [ir.IntType(32)(option) for option in (int(write), 3, 1)]
         for line in range(0, byte_count, CACHE_LINE):
             self.builder.call("llvm.prefetch.p0", ir.VoidType(), (self + line).handle, *options)
+
+
+class Slot:
+    """A named 64-bit field of a `Record`."""
+
+    def __set_name__(self, owner: type[Record], name: str) -> None:
+        self.index, owner.fields = len(owner.fields), (*owner.fields, name)
+
+    def __get__(self, record: Record, owner: type[Record]) -> Value:
+        return record.at[self.index]
+
+    def __set__(self, record: Record, value: Value | int) -> None:
+        record.at[self.index] = value
+
+
+class Record:
+    """A structure in memory. A subclass lists its fields as `Slot` attributes."""
+
+    fields: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, at: Pointer) -> None:
+        self.at, self.b = at, at.builder
+
+    @classmethod
+    def on_stack(cls, b: VectorBuilder) -> Self:
+        return cls(b.stack(8 * len(cls.fields)))
+
+
+def round_up(count: Value, multiple: int) -> Value:
+    """To a multiple of a power of two."""
+    return (count + (multiple - 1)) & -multiple

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..core import emulation
 from ..core.builder import Value
 from ..core.element import Element
-from ..core.view import Placement, Store
+from ..core.layout import Placement, StoreMode
 from .llvm import LlvmMemory
 
 
@@ -29,7 +29,7 @@ class Access(NamedTuple):
     def load(self, words: LlvmMemory, position: Value) -> Value:
         return self._widened(emulation.load(*self._locate(words, position), self.element))
 
-    def store(self, words: LlvmMemory, position: Value, value: Value, how: Store = "clear_set") -> None:
+    def store(self, words: LlvmMemory, position: Value, value: Value, how: StoreMode = "clear_set") -> None:
         """``value`` is at least as wide as the element."""
         stored = value.ne(0) if self.element.boolean else value
         emulation.store(*self._locate(words, position), self.element, stored, how)
@@ -37,19 +37,3 @@ class Access(NamedTuple):
     def atomic(self, words: LlvmMemory, position: Value, name: str, *operands: Value) -> Value:
         place = emulation.locate_bit(position, False)
         return self._widened(emulation.atomic(words, place, self.element, name, *operands))
-
-    def require_atomic(self, name: str) -> Access:
-        if reason := self.refusal(name):
-            raise (ValueError if self.placement == "straddling" else TypeError)(reason)
-        return self
-
-    def refusal(self, name: str) -> str | None:
-        """Why an atomic step cannot be done, if it cannot."""
-        if self.placement == "straddling":
-            return (
-                f"atomic.{name} needs each element inside one 32-bit word, but {self.element.bits}-bit elements "
-                "in this layout can straddle two; use a width of 1, 2, 4, 8, 16 or 32 bits, aligned to that width"
-            )
-        if self.element.boolean and name == "sub":
-            return "atomic.sub is not defined for bools; use atomic.xor or atomic.and_"
-        return None

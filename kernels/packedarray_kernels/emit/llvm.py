@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from llvmlite import ir
 
@@ -14,11 +13,11 @@ from ..core.builder import AtomicOp, BinaryOp, Comparison, Value
 _SYMBOLS = {"eq": "==", "ne": "!=", "ult": "<", "ule": "<=", "slt": "<", "sle": "<="}
 
 
-def integer_type(bits: int, lanes: int = 1) -> Any:
+def integer_type(bits: int, lanes: int = 1) -> ir.Type:
     return ir.IntType(bits) if lanes == 1 else ir.VectorType(ir.IntType(bits), lanes)
 
 
-def float_type(bits: int, lanes: int = 1) -> Any:
+def float_type(bits: int, lanes: int = 1) -> ir.Type:
     scalar = ir.FloatType() if bits == 32 else ir.DoubleType()
     return scalar if lanes == 1 else ir.VectorType(scalar, lanes)
 
@@ -26,10 +25,10 @@ def float_type(bits: int, lanes: int = 1) -> Any:
 class LlvmBuilder:
     """Emits at the position of an llvmlite ``IRBuilder``."""
 
-    def __init__(self, ir_builder: Any) -> None:
+    def __init__(self, ir_builder: ir.IRBuilder) -> None:
         self.ir = ir_builder
 
-    def wrap(self, handle: Any) -> Value:
+    def wrap(self, handle: ir.Value) -> Value:
         """An llvmlite integer, or vector of integers, as a `Value`."""
         if isinstance(handle.type, ir.VectorType):
             return Value(self, handle, handle.type.element.width, handle.type.count)
@@ -78,7 +77,7 @@ class LlvmBuilder:
         variable.value = value
         return variable
 
-    def allocate(self, llvm_type: Any) -> Any:
+    def allocate(self, llvm_type: ir.Type) -> ir.Value:
         """Stack space, reserved once for the whole function."""
         with self.ir.goto_entry_block():
             return self.ir.alloca(llvm_type)
@@ -103,7 +102,7 @@ class LlvmBuilder:
             yield index
             counter.value = index + step
 
-    def call(self, name: str, result_type: Any, *arguments: Any) -> Any:
+    def call(self, name: str, result_type: ir.Type, *arguments: ir.Value) -> ir.Value:
         """Call an LLVM intrinsic or an external function on llvmlite values, declaring it if need be."""
         module = self.ir.module
         signature = ir.FunctionType(result_type, [argument.type for argument in arguments])
@@ -113,7 +112,7 @@ class LlvmBuilder:
 @dataclass(slots=True)
 class Variable:
     builder: LlvmBuilder
-    slot: Any
+    slot: ir.Value
 
     @property
     def value(self) -> Value:
@@ -129,11 +128,11 @@ class LlvmMemory:
     """The words at a pointer. ``ordering`` is LLVM's name for the atomics' memory order."""
 
     builder: LlvmBuilder
-    pointer: Any
+    pointer: ir.Value
     word_bits: int = 32
     ordering: str = "acq_rel"
 
-    def address(self, index: Value) -> Any:
+    def address(self, index: Value) -> ir.Value:
         emit = self.builder.ir
         words = emit.bitcast(self.pointer, ir.IntType(self.word_bits).as_pointer())
         return emit.gep(words, [index.resize(64).handle])
@@ -163,5 +162,5 @@ class LlvmMemory:
         emit.position_at_end(done)
         return self.builder.wrap(expected)
 
-    def _first_guess(self, address: Any) -> Any:
+    def _first_guess(self, address: ir.Value) -> ir.Value:
         return self.builder.ir.load_atomic(address, "monotonic", self.word_bits // 8)

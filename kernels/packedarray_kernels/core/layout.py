@@ -1,0 +1,60 @@
+"""Shapes and strides, in bits.
+
+Bit ``p`` of some storage is bit ``p % 32`` of its little-endian word ``p // 32``. Bits that belong to no
+element of a view may hold anything, and may belong to another thread: nothing changes or counts them.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, TypeAlias
+
+WORD_BITS = 32
+MAX_AXES = 64
+MAX_BITS = 1 << 62
+
+Shape: TypeAlias = tuple[int, ...]
+Region: TypeAlias = tuple[slice, ...]
+StoreMode: TypeAlias = Literal["clear_set", "cas", "plain"]
+
+# "whole": each element is an aligned 8-, 16- or 32-bit unit, which a machine can store by itself.
+# "contained": each lies inside one word. "straddling": some may lie in two.
+Placement: TypeAlias = Literal["whole", "contained", "straddling"]
+
+
+def placement(bits: int, shape: Shape, strides: Shape, offset: int) -> Placement:
+    # Within their words, elements start only at ``offset`` plus multiples of this period.
+    period = math.gcd(WORD_BITS, *[stride for length, stride in zip(shape, strides, strict=True) if length > 1])
+    if offset % period + bits > period:
+        return "straddling"
+    return "whole" if bits in (8, 16, 32) and offset % bits == 0 else "contained"
+
+
+def dense_strides(shape: Shape, bits: int, row_align: int = 1) -> Shape:
+    """C-order strides, with the last axis padded to a multiple of ``row_align`` bits."""
+    strides: Shape = ()
+    for length in shape[::-1]:
+        strides = (bits, *strides)
+        bits = -(-bits * (length or 1) // row_align) * row_align
+    return strides
+
+
+def merge_axes(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    """The fewest axes that visit the same positions in the same order. One element gives no axes."""
+    lengths: list[int] = []
+    steps: list[int] = []
+    for length, stride in zip(shape, strides, strict=True):
+        if length == 1:
+            continue
+        if steps and steps[-1] == length * stride:
+            lengths[-1] *= length
+            steps[-1] = stride
+        else:
+            lengths.append(length)
+            steps.append(stride)
+    return tuple(lengths), tuple(steps)
+
+
+def storage_order(strides: Shape) -> list[int]:
+    """The axes from the slowest in storage to the fastest."""
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))

@@ -1,0 +1,138 @@
+"""What a device can be asked to compile. A compiled program is a `Plan`: a function of one tuple of operands.
+
+An array operand is a `View` on that device, or on the host also a NumPy array of a native machine type. A scalar is
+an integer or a bool, Python's or NumPy's. Arrays broadcast against each other as in NumPy, and may be empty.
+
+A program holds no address, offset, stride, length or scalar's value. The plan reads those from each call's operands,
+and checks them. If it finds a `Refusal`, it writes nothing and gives what its `Refused` function gives.
+
+Writes leave alone, even under other threads, all bits outside the elements that they store.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from .element import Element
+from .expression import Expression
+from .layout import StoreMode
+
+
+class Refusal(enum.IntEnum):
+    SHAPE = 1  # The shapes do not broadcast, or not to the target's, or to a result of `MAX_BITS` or more.
+    READ_ONLY = 2
+    SCALAR = 3  # A scalar is outside its node's element.
+    OVERLAP = 4  # Writing the target could change an operand before it is read.
+    INDEX = 5  # An index is out of range.
+    FAULT = 6  # A node refused a value.
+    EMPTY = 7  # There is nothing to reduce.
+    LARGE = 8  # A reduction has too many results, or walks across the storage order, to be done well in one call.
+
+
+Operands: TypeAlias = tuple[Any, ...]
+Plan: TypeAlias = Callable[[Operands], Any]
+Refused: TypeAlias = Callable[[Refusal, Operands], Any]
+
+
+@dataclass(frozen=True)
+class Store:
+    """Store an expression, whose element is the target's, and give the target.
+
+    The operands are those of the expressions, by slot. A "given" target follows them. A "packed" one is a new dense
+    view, and an "ordinary" one a new array of the device's own kind. Only elements ``where`` a bool is true are
+    stored, into a given target.
+
+    With an ``axis``, one more operand comes last: int64 indices, in a dense array of any shape, which stand for that
+    axis as in `numpy.take`. They index a given target, and otherwise operand 0. Of duplicates in a target, one wins:
+    on the host the last.
+    """
+
+    value: Expression
+    target: Literal["given", "packed", "ordinary"]
+    where: Expression | None = None
+    axis: int | None = None
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Combine an expression's values over the last ``axes`` axes of the operands' joint shape, or over all of them.
+
+    ``name`` is a row of `REDUCTIONS`, or "bincount", which adds a last axis that runs from the element's least value
+    to its greatest. The result is an ordinary array of ``dtype`` on the device, or a NumPy scalar if it has no axes.
+    Sums wrap at 64 bits, and are then cast.
+    """
+
+    name: str
+    value: Expression
+    dtype: np.dtype[Any]
+    axes: int | None = None
+
+
+@dataclass(frozen=True)
+class Find:
+    """``(view,)`` gives the flat indices of its non-zero elements, as an ordinary int64 array on the device."""
+
+    element: Element
+
+
+@dataclass(frozen=True)
+class Gather:
+    """``(view, indices, values)`` does ``values[k] = view.flat[indices[k]]``, or 0 if that is out of range.
+
+    Both lists are 1-D ordinary views of one length, which is not zero. Negative indices count from the end. This
+    program and those below check nothing: their callers have.
+    """
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """``(view, indices, values)`` does ``view.flat[indices[k]] = values[k]``, wrapping, and skips bad indices.
+
+    The lists are as for `Gather`, or the values are one integer. With an ``operation``, each element in turn becomes
+    what that makes of it and the value.
+    """
+
+    mode: StoreMode
+    operation: str | None = None
+
+
+@dataclass(frozen=True)
+class Atomic:
+    """``(view, bit position, operand, second operand)`` takes one of `ATOMIC_STEPS`, and gives the old value.
+
+    The name "store" is the emulation's store of the first operand, at any position, and gives nothing.
+    """
+
+    name: str
+    element: Element
+
+
+@dataclass(frozen=True)
+class Reorder:
+    """``(source, target)`` changes the bit order of a dense stream that starts on a byte and has 8 n elements."""
+
+    bits: int
+    to_big: bool
+
+
+@dataclass(frozen=True)
+class Product:
+    """``(matrix, vector, scales, zero points)`` gives ``((matrix - zero_points) * scales) @ vector``.
+
+    The vector and the tables are dense NumPy arrays of ``dtype``, and an absent table is None. An entry of a table
+    holds for ``span`` neighbours in a row, or with 0 for the whole row.
+    """
+
+    element: Element
+    dtype: np.dtype[Any]
+    span: int = 0
+    scaled: bool = False
+    shifted: bool = False
+
+
+Program: TypeAlias = Store | Reduce | Find | Gather | Scatter | Atomic | Reorder | Product

@@ -1,0 +1,228 @@
+"""Which programs the CPU has, and the entry, step and settings of each."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core import expression, threads
+from ..core.device import Device, View
+from ..core.element import BOOL, INDEX, Element
+from ..core.evaluation import fits_machine
+from ..core.expression import Expression
+from ..core.layout import MAX_BITS
+from ..core.operations import REDUCTIONS
+from ..core.programs import (
+    Atomic,
+    Find,
+    Gather,
+    Operands,
+    Plan,
+    Product,
+    Program,
+    Reduce,
+    Refused,
+    Reorder,
+    Scatter,
+    Store,
+)
+from ..core.views import along
+from . import fold_steps, indexed, matvec, staging, store_steps, stores
+from .calls import ARRAY, INDICES, INTEGER, MOST_OPERANDS, TABLE, Rule, chunk_length, rule_for
+from .folds import SCRATCH_RESULTS, bind_fold
+from .jit import Emitter, function_address
+
+# A target this large would push everything else out of the caches, so its stores go round them.
+STREAMING_BYTES = 16 << 20
+# From this size, NumPy on unpacked blocks reduces columns faster than a step that is fed one column at a time.
+LEAST_FOR_BLOCKS = 4096
+_LEAST_TO_FIND_IN_PARALLEL = 1 << 22
+_COUNTER_EFFORT = 4  # Counting values takes about this many times as long as reading them.
+
+_TARGETS = {"given": stores.GIVEN, "packed": stores.PACKED, "ordinary": stores.ORDINARY}
+
+
+def supports(program: Program) -> bool:
+    if isinstance(program, Product):
+        return matvec.supports(program)
+    if not isinstance(program, Store | Reduce):
+        return True
+    value = program.value
+    nodes = expression.nodes(value, *filter(None, [program.where] if isinstance(program, Store) else []))
+    if not fits_machine(value) or len(expression.operands(value)) > MOST_OPERANDS:
+        return False
+    if any(
+        node.element is Element("f", 16) or (node.name == "lookup" and not _is_plain_lookup(program)) for node in nodes
+    ):
+        return False
+    if isinstance(program, Store):
+        return True
+    return value.element.kind != "f" and value.element.max <= INDEX.max and not any(node.can_fault for node in nodes)
+
+
+def _is_plain_lookup(program: Store | Reduce) -> bool:
+    return isinstance(program, Store) and program.value.name == "lookup" and program.value.arguments[0].name == "array"
+
+
+def compile_program(program: Program, refused: Refused, device: Device) -> Plan:
+    match program:
+        case Store():
+            return _compile_store(program, refused, device)
+        case Reduce():
+            return _compile_reduce(program, refused)
+        case Find():
+            return _compile_find(program, refused)
+        case Gather():
+            return indexed.gather
+        case Scatter():
+            return functools.partial(indexed.scatter, program)
+        case Atomic():
+            return indexed.compile_atomic(program)
+        case Reorder(bits, to_big):
+            step = _variants(store_steps.reorder_step, bits, to_big and 8 % bits != 0)
+            return _bind_store(step, [Rule(ARRAY, bits)] * 2, 1, stores.GIVEN, refused)
+        case Product():
+            return matvec.compile_product(program, refused)
+
+
+def _variants(emit: Emitter, *specialisation: Hashable) -> Callable[[int], int]:
+    """Gives the address of each variant of a step, which is compiled when a call first needs it."""
+    return functools.cache(functools.partial(function_address, emit, *specialisation))
+
+
+def _bind_store(
+    step: Callable[[int], int], rules: Sequence[Rule], source_count: int, target: int, refused: Refused, **own: Any
+) -> Plan:
+    defaults = {
+        "step": step(stores.CACHED),
+        "variant": step,
+        "target": target,
+        "source_count": source_count,
+        "axis": -1,
+        "scale": 1,
+        **dict.fromkeys(("can_fault", "only_copies", "mask_step", "form", "dtype"), 0),
+        "streaming_bits": 8 * STREAMING_BYTES,
+        "write": function_address(staging.write),
+        "zero": id(0),
+        "true": True,
+    }
+    return stores.StoreSettings.bind(stores.store_entry, rules, refused, **defaults | own)
+
+
+def _rules(*roots: Expression) -> list[Rule]:
+    """One for each slot. An operand that no node reads is taken as a table, so nothing is asked of it."""
+    found = {node.slot: rule_for(node) for node in expression.operands(*roots)}
+    return [found.get(slot, Rule(TABLE)) for slot in range(max(found, default=-1) + 1)]
+
+
+def _compile_store(program: Store, refused: Refused, device: Device) -> Plan:
+    value, element = program.value, program.value.element
+    rules = _rules(value, *filter(None, [program.where]))
+    source_count = len(rules)
+    rules.append(Rule(ARRAY, element.bits))
+    own: dict[str, Any] = {"can_fault": int(any(node.can_fault for node in expression.nodes(value)))}
+    own["only_copies"] = int(value.name == "array" and program.where is None)
+    if program.axis is not None:
+        own["axis"] = program.axis
+        rules.append(Rule(INDICES, INDEX.bits))
+    if program.where:
+        ones = expression.apply("where", program.where, expression.constant(element.mask), expression.constant(0))
+        own["mask_step"] = function_address(
+            store_steps.store_step, expression.convert(ones, Element("u", element.bits)), stores.CACHED
+        )
+    if program.target == "packed":
+        own |= {"form": device.form(element), "dtype": np.dtype(np.uint32)}
+    elif program.target == "ordinary":
+        own["dtype"] = np.dtype(f"{element.kind}{element.bits // 8}")
+    bind = functools.partial(
+        _bind_store, rules=rules, source_count=source_count, target=_TARGETS[program.target], refused=refused, **own
+    )
+    if value.name == "lookup":
+        return _compile_lookup(value, bind)
+    if (on_bits := expression.on_single_bits(value)) is not None:  # One compilation serves every width.
+        return bind(_variants(store_steps.store_step, on_bits), scale=element.bits)
+    return bind(_variants(store_steps.store_step, value))
+
+
+def _compile_lookup(value: Expression, bind: Callable[..., Plan]) -> Plan:
+    bits = value.arguments[0].element.bits
+    per_entry = 8 // bits if 8 % bits == 0 else 1
+    plan = bind(lambda variant: function_address(store_steps.lookup_step, value, per_entry), streaming_bits=MAX_BITS)
+    # A table of every byte's elements makes one copy serve several.
+    codes = np.arange(1 << bits * per_entry)[:, None] >> np.arange(0, bits * per_entry, bits) & (1 << bits) - 1
+
+    def run(operands: Operands) -> Any:
+        table = operands[value.slot]
+        expanded = (table.data if isinstance(table, View) else table).take(codes)
+        return plan((*operands[: value.slot], expanded, *operands[value.slot + 1 :]))
+
+    return run
+
+
+def _compile_reduce(program: Reduce, refused: Refused) -> Plan:
+    name, value, element = program.name, program.value, program.value.element
+    rules, on_words = _rules(value), fold_steps.word_bits(value) is not None
+    own: dict[str, Any] = {}
+    step: tuple[Hashable, ...]
+    if name == "bincount":
+        step, own["bins"] = (fold_steps.histogram, value), element.max - element.min + 1
+        counts_in_bytes = not fold_steps.has_bit_planes(value)
+        own["effort"] = _COUNTER_EFFORT if counts_in_bytes else 1
+    else:
+        identity, settled = REDUCTIONS[name].identity(element), REDUCTIONS[name].settled(element)
+        own |= {"combine": getattr(np, name), "identity": identity, "settled": identity if settled is None else settled}
+        counts_in_bytes = name == "add" and element.boolean and not on_words
+        if name == "add":
+            step = fold_steps.total, value
+        elif name in ("minimum", "maximum") and on_words:
+            step = fold_steps.extreme_on_words, value, name == "maximum"
+        else:
+            step = fold_steps.combine, value, name
+    chunk = chunk_length(max(rule.bits for rule in rules))
+    own["chunk"] = min(chunk, fold_steps.BYTE_COUNTER_CHUNK) if counts_in_bytes else chunk
+    if program.dtype.itemsize < INDEX.bits // 8 or program.dtype.kind == "f":
+        own["most_results"] = SCRATCH_RESULTS
+    if len(rules) == 1:
+        own["most_across"] = LEAST_FOR_BLOCKS
+    return bind_fold(step, rules, refused, program.axes, program.dtype, **own)
+
+
+def _compile_find(program: Find, refused: Refused) -> Plan:
+    nonzero = expression.convert(expression.array(0, program.element), BOOL)
+    count = _compile_reduce(Reduce("add", nonzero, np.dtype(np.int64)), refused)
+    number = Rule(INTEGER, 0, 0, INDEX.max)
+    rules = [Rule(ARRAY, program.element.bits), Rule(TABLE), number, number]
+    find = _bind_store(
+        lambda variant: function_address(store_steps.find_step, program.element), rules, 4, stores.NONE, refused
+    )
+
+    # The results start as zeros, in case another thread clears elements after they are counted.
+    def run(operands: Operands) -> NDArray[np.int64]:
+        (view,) = operands
+        size = math.prod(view.shape)
+        if size >= _LEAST_TO_FIND_IN_PARALLEL and threads.available() > 1:
+            return in_parallel(view, size)
+        found = np.zeros(count(operands) if size else 0, np.int64)
+        find((view, found, len(found), 0))
+        return found
+
+    def in_parallel(view: View, size: int) -> NDArray[np.int64]:
+        axis = next(k for k, length in enumerate(view.shape) if length > 1)
+        length = view.shape[axis]
+        starts = range(0, length, -(-length // (2 * threads.available())))
+        parts = [along(view, axis, start, min(start + starts.step, length)) for start in starts]
+        ends = np.cumsum([0, *threads.parallel_map(lambda part: count((part,)), parts)])
+        found = np.zeros(ends[-1], np.int64)
+        jobs = [
+            (part, found[ends[k] :], ends[k + 1] - ends[k], starts[k] * (size // length))
+            for k, part in enumerate(parts)
+        ]
+        threads.parallel_map(find, jobs)
+        return found
+
+    return run

@@ -1,0 +1,78 @@
+"""The host as a `Device`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.device import Device, View
+from ..core.element import Element
+from ..core.layout import WORD_BITS, Shape
+from ..core.programs import Plan, Program, Refused
+
+_WORD = np.dtype(np.uint32)
+_FEW_WORDS = 256  # Up to here, zeroing them all is quicker than zeroing the last from Python.
+
+
+class Cpu(Device):
+    name, is_host = "cpu", True
+
+    def allocate(self, bit_count: int, zeroed: bool) -> NDArray[np.uint32]:
+        word_count = -(-bit_count // WORD_BITS)
+        if zeroed or word_count <= _FEW_WORDS:
+            return np.zeros(word_count, _WORD)
+        words = np.empty(word_count, _WORD)
+        words[-1] = 0
+        return words
+
+    def allocate_ordinary(self, shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
+        return np.empty(shape, dtype)
+
+    def view_of(self, array: NDArray[Any]) -> View:
+        form = self.form(Element(array.dtype.kind, 8 * array.itemsize), packed=False)
+        return View(array, form, array.shape, tuple([8 * stride for stride in array.strides]), 0, array.flags.writeable)
+
+    def address(self, array: NDArray[Any]) -> int:
+        return array.ctypes.data
+
+    def upload(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
+
+    def download(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
+
+    def read_words(self, view: View) -> tuple[NDArray[np.uint32], int]:
+        return view.data, view.offset
+
+    def synchronize(self) -> None:
+        """Every call has finished by the time that it returns."""
+
+    def describe(self) -> str:
+        return target()[0]
+
+    def supports(self, program: Program) -> bool:
+        from . import compiler
+
+        return compiler.supports(program)
+
+    def compile(self, program: Program, refused: Refused) -> Plan:
+        from . import compiler
+
+        return compiler.compile_program(program, refused, self)
+
+
+def target() -> tuple[str, frozenset[str]]:
+    """The processor that kernels are compiled for, and its features as LLVM writes them, such as "+avx2"."""
+    from . import jit
+
+    return jit.target()
+
+
+def is_compiler_loaded() -> bool:
+    return f"{__package__}.jit" in sys.modules
+
+
+DEVICE = Cpu()

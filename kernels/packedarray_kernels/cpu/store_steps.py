@@ -1,0 +1,147 @@
+"""The steps of `store_entry`. ``streams`` has a slot for each source: an address, or a scalar's value."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+
+from ..core.builder import Value
+from ..core.element import Element
+from ..core.expression import Expression, nodes
+from ..core.layout import WORD_BITS
+from . import codec
+from .calls import CHUNK_BYTES
+from .inputs import VECTOR_BITS, VECTOR_WORDS, Inputs, fetch, lane_bits
+from .stores import CACHED, CHECKING
+from .vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder
+
+_LINES_IN_FLIGHT = 8  # A line is copied out this long after it was written: loading stores in flight would stall.
+_LOOKUP_GROUP = 32
+_EAGER_INDICES = 3  # Writing a few whether or not they exist spares sparse data a mispredicted branch.
+
+
+def _fill(
+    target: Pointer, groups: Value, size: int, variant: int, whole: bool, emit: Callable[[Value, Pointer, bool], None]
+) -> None:
+    """Call ``emit(index, address, streaming)`` for each group of ``size`` bytes. Only ``whole`` vectors can stream."""
+    b = target.builder
+    if variant == CACHED or whole:
+        with b.loop(0, groups) as index:
+            if variant == CACHED:
+                (target + index * size + PREFETCH_BYTES).prefetch(size, write=True)
+            emit(index, target + index * size, variant != CACHED)
+        return
+    lines, copied = b.stack(CHUNK_BYTES), b.variable(0)
+
+    def copy_up_to(end: Value) -> None:
+        with b.repeat_while(lambda: copied.value < end):
+            (target + copied.value).store((lines + copied.value).load(8, CACHE_LINE), streaming=True)
+            copied.value += CACHE_LINE
+
+    with b.loop(0, groups) as index:
+        emit(index, lines + index * size, False)
+        copy_up_to(index * size - _LINES_IN_FLIGHT * CACHE_LINE)
+    copy_up_to(groups * size)
+
+
+def store_step(
+    b: VectorBuilder, target: Pointer, streams: Pointer, count: Value, first: Value, root: Expression, variant: int
+) -> Value:
+    inputs, bits = Inputs(b, root, streams.__getitem__), root.element.bits
+    checked = [node for node in nodes(root) if node.can_fault]
+    # From 8 bits up, the machine's own lanes do arithmetic better than whole words.
+    on_words = lane_bits(root) == bits and bits < 8 and not checked
+    group = VECTOR_BITS // bits if on_words else inputs.group
+    faults = b.variable(
+        b.constant(0, max((node.arguments[0].element.unpacked.bits for node in checked), default=8), inputs.group)
+    )
+
+    def emit(index: Value, at: Pointer, streaming: bool) -> None:
+        if on_words:
+            word = inputs.words(index, bits).value
+            at.store(word >> bits - 1 if root.element.boolean else word, streaming=streaming)
+            return
+        values, found = inputs.values(index, stored=True)
+        if found:
+            lanes = faults.value.bits
+            fault = functools.reduce(operator.or_, (f if f.bits == lanes else f.ne(0).resize(lanes) for f in found))
+            # An array is followed by zeros, which every type holds. What is computed from those may not fit.
+            if any(node.arguments[0].name != "array" for node in checked):
+                left = (count - index * group).minimum(group).resize(8)
+                fault = (b.vector(range(group), 8) < b.splat(left, group)).select(fault, 0)
+            faults.value |= fault
+        if variant != CHECKING:
+            codec.encode(at, values, bits, streaming=streaming)
+
+    whole = on_words or variant == CHECKING or codec.stores_whole_vectors(bits, group)
+    _fill(target, (count + (group - 1)) // group, bits * group // 8, variant, whole, emit)
+    return b.reduce("or", faults.value).ne(0)
+
+
+def reorder_step(
+    b: VectorBuilder,
+    target: Pointer,
+    streams: Pointer,
+    count: Value,
+    first: Value,
+    bits: int,
+    to_big: bool,
+    variant: int,
+) -> None:
+    source, element = b.pointer(streams[0]), Element("u", bits)
+    on_words = 8 % bits == 0
+    group = VECTOR_BITS // bits if on_words else codec.group_size(bits)
+    size = bits * group // 8
+
+    def emit(index: Value, at: Pointer, streaming: bool) -> None:
+        given = fetch(source, index, size)
+        if on_words:
+            at.store(codec.reverse_fields(b, given.load(WORD_BITS, VECTOR_WORDS), bits), streaming=streaming)
+        else:
+            codec.encode(at, codec.decode(given, element, group, big=not to_big), bits, big=to_big, streaming=streaming)
+
+    whole = on_words or (codec.stores_whole_vectors(bits, group) and not to_big)
+    _fill(target, (count + (group - 1)) // group, size, variant, whole, emit)
+
+
+def lookup_step(
+    b: VectorBuilder, target: Pointer, streams: Pointer, count: Value, first: Value, root: Expression, per_entry: int
+) -> None:
+    """Copy an entry of the table for each ``per_entry`` elements of an array."""
+    (codes,) = root.arguments
+    key, entry_bytes = Element("u", codes.element.bits * per_entry), per_entry * root.element.bits // 8
+    source, table, group = b.pointer(streams[codes.slot]), b.pointer(streams[root.slot]), _LOOKUP_GROUP * per_entry
+    with b.loop(0, (count + (group - 1)) // group) as index:
+        keys = b.stack(_LOOKUP_GROUP * 4)
+        keys.store(codec.decode(fetch(source, index, key.bits * _LOOKUP_GROUP // 8), key, _LOOKUP_GROUP).resize(32))
+        out = target + index * (_LOOKUP_GROUP * entry_bytes)
+        (out + PREFETCH_BYTES).prefetch(_LOOKUP_GROUP * entry_bytes, write=True)
+        for k in range(_LOOKUP_GROUP):
+            entry = table + (keys + 4 * k).load(32).resize(64) * entry_bytes
+            (out + k * entry_bytes).store(entry.load(8, entry_bytes))
+
+
+def find_step(
+    b: VectorBuilder, target: Pointer, streams: Pointer, count: Value, first: Value, element: Element
+) -> None:
+    """The sources are an array, a table for the indices of its non-zero elements, their number, and the first index."""
+    source, limit = b.pointer(streams[0]), streams[1] + streams[2] * 8
+    cursor, origin = b.variable(streams[1] + streams[4]), first + streams[3]
+    with b.loop(0, (count + 63) // 64) as index:
+        flags = b.variable(b.recast(codec.decode(fetch(source, index, element.bits * 8), element, 64).ne(0), 64))
+        # The limit holds even if another thread sets more elements after they were counted.
+        end = (cursor.value + b.count_ones(flags.value) * 8).minimum(limit)
+
+        def emit(at: Value) -> None:
+            b.pointer(at).store(origin + index * 64 + b.trailing_zeros(flags.value))
+            flags.value &= flags.value - 1
+
+        eager = (cursor.value + 8 * _EAGER_INDICES <= limit).select(limit.like(8 * _EAGER_INDICES), 0)
+        with b.when(eager.ne(0)):
+            for ahead in range(_EAGER_INDICES):
+                emit(cursor.value + 8 * ahead)
+        with b.loop(cursor.value + eager, end, 8) as at:
+            emit(at)
+        cursor.value = end
+    streams[4] = cursor.value - streams[1]

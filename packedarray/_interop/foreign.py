@@ -1,0 +1,102 @@
+"""Arrays of other libraries that `numpy.asarray` would misread, unpack or refuse.
+
+None is imported here: whoever holds one of its arrays has imported it already. The arrays of ml_dtypes are
+NumPy arrays, and need nothing.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+
+from packedarray_kernels.core.device import View
+from packedarray_kernels.core.element import BOOL
+from packedarray_kernels.core.layout import MAX_AXES, Shape, dense_strides
+
+from .._devices import CPU, allocate
+from .._dtypes import DType
+
+
+def adopt(x: Any) -> Any:
+    """A view of packed values, the NumPy array of a CPU tensor, or else ``x`` itself."""
+    if (bitarray := sys.modules.get("bitarray")) and isinstance(_first_leaf(x), bitarray.bitarray):
+        return _from_bitarrays(bitarray, x)
+    if isinstance(getattr(x, "dtype", None), DType):
+        return _from_wrapper(x)
+    if (pyarrow := sys.modules.get("pyarrow")) and isinstance(x, pyarrow.Array | pyarrow.ChunkedArray):
+        return _from_arrow(pyarrow, x)
+    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor) and x.is_cpu:
+        # NumPy has no bfloat16 or float8. Float32 holds them exactly.
+        narrow = x.is_floating_point() and x.dtype not in (torch.float16, torch.float32, torch.float64)
+        return (x.detach().float() if narrow else x).numpy(force=True)
+    return x
+
+
+def _copy_of_bits(buffer: Any, count: int) -> View:
+    view, byte_count = allocate((count,), CPU.form(BOOL)), -(-count // 8)
+    if count:
+        view.data.view(np.uint8)[:byte_count] = np.frombuffer(buffer, np.uint8, byte_count)
+    return view
+
+
+def _with_clean_padding(view: View) -> View:
+    if spare := view.size % 32:
+        view.data[-1] &= (1 << spare) - 1
+    return view
+
+
+def _first_leaf(x: Any) -> Any:
+    for _ in range(MAX_AXES):  # A list can contain itself.
+        if not (isinstance(x, list | tuple) and x):
+            break
+        x = x[0]
+    return x
+
+
+def _from_bitarrays(bitarray: Any, nested: Any) -> View:
+    """One bitarray, or lists of them. NumPy would take each one's bytes for its values."""
+    shape: Shape = ()
+    rows = [nested]
+    while True:
+        if len({len(row) if isinstance(row, Sized) else None for row in rows}) > 1:
+            raise ValueError("the bitarrays, or the lists of them, differ in length: pad them to one length")
+        shape += (len(rows[0]),)
+        if isinstance(rows[0], bitarray.bitarray):
+            break
+        rows = [item for row in rows for item in row]
+    bits = rows[0]
+    if len(rows) > 1:
+        bits = bitarray.bitarray(endian=bits.endian)
+        for row in rows:
+            bits.extend(row)
+    view = _copy_of_bits(bits, len(bits))
+    if bits.endian == "big":
+        bitarray.bitarray(buffer=view.data.view(np.uint8)).bytereverse()
+    return _with_clean_padding(view).with_layout(shape, dense_strides(shape, 1), 0)
+
+
+def _from_wrapper(x: Any) -> Any:
+    """The packed array inside one of xarray's or Dask's."""
+    if (xarray := sys.modules.get("xarray")) and isinstance(x, xarray.DataArray | xarray.Variable):
+        x = x.data
+    if (dask_array := sys.modules.get("dask.array")) and isinstance(x, dask_array.Array):
+        x = x.compute()
+    return getattr(x, "_view", x)
+
+
+def _from_arrow(pyarrow: Any, array: Any) -> Any:
+    if array.null_count:
+        raise ValueError(
+            f"the Arrow array has {array.null_count} nulls, and a packed array can hold none: "
+            "call its fill_null or drop_null first"
+        )
+    if array.type != pyarrow.bool_():
+        return array
+    if isinstance(array, pyarrow.ChunkedArray):
+        array = array.combine_chunks()
+    if array.offset:
+        array = pyarrow.concat_arrays([array])  # This shifts a slice's bits to the start of a new buffer.
+    return _with_clean_padding(_copy_of_bits(array.buffers()[1], len(array)))

@@ -1,0 +1,130 @@
+"""The Numba type of a packed array, and its passage between Python and compiled code."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from numba import from_dtype, types
+from numba.core import cgutils
+from numba.extending import NativeValue, box, make_attribute_wrapper, models, register_model, unbox
+
+from packedarray_kernels.core.device import View
+from packedarray_kernels.core.fingerprint import FINGERPRINT
+from packedarray_kernels.emit.access import Access
+
+from ... import _devices
+from ..._dtypes import BY_ELEMENT, numpy_dtype
+from ..._planning.operands import wrap
+
+# Part of every type, so that a user's ``cache=True`` never gives back code from another release.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_RELEASE = hashlib.sha256(FINGERPRINT.encode() + _SOURCES).hexdigest()[:8]
+
+
+class PackedType(types.Type):  # type: ignore[misc]
+    """The words, then the shape, the strides and the offset, all in 64 bits."""
+
+    def __init__(self, access: Access, ndim: int, mutable: bool, device: str) -> None:
+        self.access, self.ndim, self.mutable, self.device, self.release = (
+            access,
+            ndim,
+            mutable,
+            device,
+            _RELEASE,
+        )
+        self.scalar = from_dtype(numpy_dtype(access.element))
+        self.words = types.Array(types.uint32, 1, "C", readonly=not mutable)
+        axes = types.UniTuple(types.int64, ndim)
+        self.members = [
+            ("words", self.words),
+            ("shape", axes),
+            ("bit_strides", axes),
+            ("bit_offset", types.int64),
+        ]
+        self.fields = types.Tuple([member for _, member in self.members])
+        access_mode = "" if mutable else "readonly "
+        super().__init__(f"{access_mode}packed({BY_ELEMENT[access.element]}, {ndim}d, {access.placement}, {device})")
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return self.name, self.release
+
+    def with_ndim(self, ndim: int) -> PackedType:
+        return PackedType(self.access, ndim, self.mutable, self.device)
+
+
+_packed_type = functools.cache(PackedType)
+
+
+def type_of(view: View) -> PackedType:
+    if not view.device.is_host:
+        enable_launches()
+    return _packed_type(Access(view.element, view.placement), view.ndim, view.writeable, view.device.name)
+
+
+@register_model(PackedType)
+class _Model(models.StructModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, numba_type: PackedType) -> None:
+        super().__init__(manager, numba_type, numba_type.members)
+
+
+for _name in ("words", "shape", "bit_strides", "bit_offset"):
+    make_attribute_wrapper(PackedType, _name, _name)
+
+
+def _host_fields(array: Any) -> tuple[Any, ...]:
+    view = array._view
+    if not view.device.is_host:
+        raise TypeError("a CPU kernel cannot take an array on a CUDA device: move it with to_device('cpu')")
+    return view.data, view.shape, view.strides, view.offset
+
+
+def _device_fields(numba_type: PackedType, array: Any) -> tuple[Any, tuple[Any, ...]]:
+    view = array._view
+    if view.device.is_host:
+        raise TypeError("a CUDA kernel cannot take an array on the CPU: move it with to_device('cuda')")
+    return numba_type.fields, (view.data, view.shape, view.strides, view.offset)
+
+
+def enable_launches() -> None:
+    """Teach numba-cuda to pass a packed array to a kernel, member by member."""
+    _devices.cuda()  # This says what is missing, if anything is.
+    from packedarray_kernels import cuda
+
+    cuda.accept_argument(PackedType, _device_fields)
+
+
+def _call_python(c: Any, function: Any, *arguments: Any) -> Any:
+    callee = c.pyapi.unserialize(c.pyapi.serialize_object(function))
+    result = c.pyapi.call_function_objargs(callee, arguments)
+    c.pyapi.decref(callee)
+    return result
+
+
+@unbox(PackedType)  # type: ignore[untyped-decorator]
+def _unbox(numba_type: PackedType, array: Any, c: Any) -> Any:
+    value = cgutils.alloca_once_value(c.builder, c.context.get_constant_null(numba_type))
+    fields = _call_python(c, _host_fields, array)
+    failed = cgutils.alloca_once_value(c.builder, cgutils.is_null(c.builder, fields))
+    with c.builder.if_then(cgutils.is_not_null(c.builder, fields)):
+        native = c.unbox(numba_type.fields, fields)
+        c.pyapi.decref(fields)
+        c.builder.store(native.value, value)  # A tuple of the members has the struct's own layout.
+        c.builder.store(native.is_error, failed)
+    return NativeValue(c.builder.load(value), is_error=c.builder.load(failed))
+
+
+def _from_fields(fields: tuple[Any, ...], numba_type: PackedType) -> Any:
+    words, shape, strides, offset = fields
+    return wrap(View(words, _devices.CPU.form(numba_type.access.element), shape, strides, offset, numba_type.mutable))
+
+
+@box(PackedType)  # type: ignore[untyped-decorator]
+def _box(numba_type: PackedType, value: Any, c: Any) -> Any:
+    fields = c.box(numba_type.fields, value)
+    array = _call_python(c, functools.partial(_from_fields, numba_type=numba_type), fields)
+    c.pyapi.decref(fields)
+    return array

@@ -1,0 +1,92 @@
+"""``__array_ufunc__``: calls of ufuncs and of their methods."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from packedarray_kernels.core.device import View
+from packedarray_kernels.core.programs import Plan
+
+from ..._array import PackedArray
+from ..._devices import CPU
+from ..._operations import elementwise, linalg, reductions, ufunc_at
+from ..._planning import dispatch, transfer
+from ..._planning.cache import Kind
+from ..._planning.operands import as_operand, probe, unwrap
+from ..._planning.partial_results import deliver
+from .fallback import call_unpacked, calling, wrap_each
+
+
+def is_special_class(kind: type) -> bool:
+    """Whether this is a class of array, such as a masked one, that adds a meaning to its values."""
+    return issubclass(kind, np.ndarray) and kind not in (np.ndarray, np.memmap)
+
+
+def array_ufunc(array: PackedArray, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    outs = options.get("out", ())
+    if method == "__call__" and len(options) == len(outs) and ufunc.nout == 1 and ufunc.signature is None:
+        result = dispatch.compute((elementwise.calling, ufunc), *inputs, *outs)
+        if result is not NotImplemented:
+            return result
+    for x in inputs + outs:
+        if getattr(type(x), "__array_ufunc__", None) not in (None, np.ndarray.__array_ufunc__, array_ufunc):
+            return NotImplemented
+    special = any(is_special_class(type(x)) for x in inputs + outs)
+    if ufunc is np.matmul and method == "__call__":
+        if not special and options.keys() <= {"out"}:
+            result = product(*map(unwrap, inputs + outs))
+            return outs[0] if outs else result
+        inputs = widened(*map(unwrap, inputs))
+    elif not special and ufunc.signature is None and _has_packed_form(method, inputs[0], options):
+        settings = {name: value for name, value in options.items() if name != "out"}
+        request = _calling, method, ufunc, len(outs), tuple(settings)
+        result = dispatch.call(request, *outs, *inputs, *settings.values())
+        return wrap_each(result, outs) if type(result) is tuple else result
+    return call_unpacked(getattr(ufunc, method), inputs, options)
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "__call__": elementwise.call,
+    "outer": elementwise.outer,
+    "at": ufunc_at.at,
+    "reduce": functools.partial(reductions.reduce, axis=0),
+    "accumulate": functools.partial(reductions.accumulate, axis=0),
+}
+
+
+def _has_packed_form(method: str, first: object, options: dict[str, Any]) -> bool:
+    if method in ("reduce", "accumulate"):
+        one_axis = isinstance(options.get("axis", 0), int | np.integer)
+        return isinstance(first, PackedArray) and first.ndim > 0 and (method == "reduce" or one_axis)
+    return isinstance(first, PackedArray) if method == "at" else method in _METHODS
+
+
+def _calling(method: str, ufunc: np.ufunc, out_count: int, names: tuple[str, ...], *kinds: Kind) -> Plan:
+    """The operands are the outputs, the inputs, and the keyword arguments of these names."""
+
+    def operation(*arrays: object, **options: Any) -> Any:
+        if out_count:
+            options["out"] = arrays[0] if out_count == 1 else arrays[:out_count]
+        return _METHODS[method](ufunc, *arrays[out_count:], **options)
+
+    return calling(operation, names)
+
+
+def widened(a: Any, b: Any) -> tuple[Any, Any]:
+    """The operands of a product that NumPy is to compute, such that integers are summed in 64 bits."""
+    dtype = np.result_type(*(probe(as_operand(x)) for x in (a, b)))
+    wide = {"i": np.dtype(np.int64), "u": np.dtype(np.uint64)}.get(dtype.kind)
+    first, second = (transfer.unpack(x, wide) if isinstance(x, View) else x for x in (a, b))
+    return first, second
+
+
+def product(a: Any, b: Any, out: Any = None) -> Any:
+    result = np.asarray(linalg.matmul(a, b))
+    if out is not None:  # NumPy's casting rule, on empty operands.
+        first, second, into = (probe(as_operand(x)).reshape(0, 0) for x in (a, b, out))
+        np.matmul(first, second, out=into)
+    return deliver(CPU, result, out)

@@ -1,0 +1,122 @@
+"""New arrays of the same values in another type or order, and values looked up in a table."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from packedarray_kernels.core import expression
+from packedarray_kernels.core.device import Form, Ordinary, View
+from packedarray_kernels.core.element import Element, Overflow
+from packedarray_kernels.core.layout import Region
+from packedarray_kernels.core.programs import Plan, Store
+from packedarray_kernels.core.views import crop, is_dense
+
+from .._devices import is_device_array, view_of
+from .._dtypes import BY_ELEMENT, ResultType, as_result_type, numpy_dtype, unpacked_type
+from .._layout import transposed
+from .._planning import blocks, transfer
+from .._planning.blocks import Grid, Scratch
+from .._planning.cache import plan, required
+from .._planning.operands import dtype_of
+from .._planning.values import extremes
+
+_MOST_TABLE_BITS = 16  # A kernel takes a table with an entry for every code.
+_INDEX_COST = 12  # The bytes for an unpacked value and for it as an index.
+
+
+def check_casting(element: Element, wanted: ResultType, casting: Any) -> None:
+    """NumPy's rules, with "safe" judged by the ranges of packed dtypes."""
+    allowed = np.can_cast(numpy_dtype(element), unpacked_type(wanted), casting)
+    if isinstance(wanted, Element) and casting not in ("same_kind", "unsafe"):
+        holds = wanted.min <= element.min and element.max <= wanted.max and (element.boolean or not wanted.boolean)
+        allowed = holds if casting == "safe" else wanted is element
+    if not allowed:
+        name = BY_ELEMENT[wanted] if isinstance(wanted, Element) else wanted
+        raise TypeError(
+            f"Cannot cast array data from {BY_ELEMENT[element]} to {name} according to the rule {casting!r}"
+        )
+
+
+def astype(view: View, dtype: object, overflow: Overflow, always_copy: bool = True, casting: str = "unsafe") -> Any:
+    """A packed array for a packed dtype, and an ordinary one for a dtype or name that is NumPy's."""
+    wanted = as_result_type(dtype)
+    if casting != "unsafe":
+        check_casting(view.element, wanted, casting)
+    if not isinstance(wanted, Element):
+        return transfer.unpack(view, wanted, overflow)
+    return transfer.pack(view, wanted, overflow) if always_copy or wanted is not view.element else view
+
+
+def is_fortran_order(view: View, order: str | None) -> bool:
+    letter = "C" if order is None else str(order).upper()
+    if letter not in ("C", "F", "A"):
+        raise ValueError(f"order must be one of 'C', 'F' or 'A', not {order!r}")
+    return letter == "F" or (letter == "A" and not is_dense(view) and is_dense(transposed(view)))
+
+
+def copy(view: View, order: str | None = "C", subok: bool = False) -> View:
+    """A dense copy: in Fortran order if that is asked for, and otherwise in C order."""
+    if order not in ("C", "K", "k") and is_fortran_order(view, order):
+        return transposed(transfer.copy(transposed(view)))
+    return transfer.copy(view)
+
+
+def unpack(view: View, dtype: Any, out: Ordinary) -> Ordinary:
+    if out is None:
+        return transfer.unpack(view, dtype if dtype is None else np.dtype(dtype))
+    target = transfer.checked_out(view, out, view.shape)
+    if dtype is not None and np.dtype(dtype) != dtype_of(target):
+        raise TypeError(f"out has dtype {dtype_of(target)}, but dtype is {np.dtype(dtype)}")
+    transfer.assign(target, view, "wrap")
+    return out
+
+
+def _looking_up(form: Form, entry_bytes: int) -> Plan:
+    codes = expression.array(0, Element("u", form.element.bits))
+    return required("lookup", form.device, Store(expression.lookup(1, Element("u", 8 * entry_bytes), codes), "given"))
+
+
+def lookup(table: Any, view: View, out: Ordinary = None) -> Ordinary:
+    """``table[view]``. Negative values count from the end, and bools are 0 and 1."""
+    if isinstance(table, View) or is_device_array(table):
+        source = view_of(table)
+        table = source.device.download(transfer.unpack(source if source.form.packed else _as_bits(source))).view(
+            dtype_of(source)
+        )
+    table, element, device = np.asarray(table), view.element, view.device
+    if table.ndim == 0:
+        raise ValueError("the table needs an axis to look values up along")
+    if view.size and (element.max >= len(table) or element.min < -len(table)):
+        for value in extremes(view):
+            if not -len(table) <= value < len(table):
+                raise IndexError(f"value {value} is out of bounds for a table of {len(table)} entries")
+    shape = view.shape + table.shape[1:]
+    if out is None:
+        target = transfer.as_target(out := device.allocate_ordinary(shape, table.dtype))
+    else:
+        target = transfer.checked_out(view, out, shape)
+        table[:0].astype(dtype_of(target), casting="same_kind")
+        view = transfer.apart_from(target, view)
+    dtype = dtype_of(target)
+    if 0 in shape:
+        return out
+    if table.ndim == 1 and dtype.itemsize in (1, 2, 4, 8) and not dtype.hasobject and element.bits <= _MOST_TABLE_BITS:
+        if len(table) != 1 << element.bits or (element.boolean and element.bits > 1):
+            codes = np.arange(1 << element.bits)
+            table = table.take(codes != 0 if element.boolean else (codes ^ -element.min) + element.min, mode="wrap")
+        entries = transfer.as_target(device.upload(table.astype(dtype).view(f"u{dtype.itemsize}")))
+        plan(_looking_up, view.form, dtype.itemsize)((view, entries, target))
+        return out
+    blocks.require_host("a lookup with this table", view)
+
+    def work(region: Region, scratch: Scratch) -> None:
+        out[region] = table[blocks.read(crop(view, region), scratch).astype(np.intp)]
+
+    blocks.for_each(Grid(view.shape, blocks.budget() // (_INDEX_COST + table[:1].nbytes)), work)
+    return out
+
+
+def _as_bits(view: View) -> View:
+    return view.with_element(Element("u", view.element.bits))

@@ -1,0 +1,297 @@
+"""Reducing and accumulating by a ufunc. Results are NumPy's for the unpacked array, and are made in bounded memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import NDArray
+
+from packedarray_kernels.core import expression
+from packedarray_kernels.core.device import Form, View
+from packedarray_kernels.core.element import BOOL, Element
+from packedarray_kernels.core.layout import Region, Shape
+from packedarray_kernels.core.operations import REDUCTIONS
+from packedarray_kernels.core.programs import Operands, Plan, Reduce, Refusal
+from packedarray_kernels.core.views import crop
+
+from .._dtypes import ResultType, as_result_type, numpy_dtype, unpacked_type
+from .._planning import blocks, partial_results, transfer
+from .._planning.blocks import ROUND_LENGTH, Grid, Scratch
+from .._planning.cache import compiled, plan
+from .._planning.dispatch import Request
+from .._planning.operands import Array, as_mask, broadcast, check_outs, dtype_of, part
+from .._planning.partial_results import by_results, checked_axes, deliver, fold_blocks, kept_shape, result_limit
+from .elementwise import wrap_in_place
+
+NOTHING: Any = np._NoValue  # The default of ``initial``.
+_BOOL, _INTP = np.dtype(np.bool_), np.dtype(np.intp)
+_RESULT_BLOCKS_FOR_KERNEL = 16  # A kernel needs no scratch but its results, so it can make more of them at once.
+_IN_ORDER_BLOCK = 1 << 17  # A megabyte of 64-bit values.
+
+# The rows of `REDUCTIONS` for ufuncs that reduce bools to a bool.
+_ON_BOOLS = (
+    dict.fromkeys([np.logical_or, np.bitwise_or, np.maximum, np.fmax, np.add], "maximum")
+    | dict.fromkeys([np.logical_and, np.bitwise_and, np.minimum, np.fmin, np.multiply], "minimum")
+    | dict.fromkeys([np.logical_xor, np.bitwise_xor], "bitwise_xor")
+)
+_REORDERABLE = frozenset({*_ON_BOOLS, np.gcd, np.hypot, np.logaddexp, np.logaddexp2})
+
+
+def _program(ufunc: np.ufunc, element: Element, dtype: np.dtype[Any], counts: bool, axes: int | None) -> Reduce | None:
+    value, name = expression.array(0, element), ufunc.__name__
+    if dtype.kind == "b":
+        return Reduce(_ON_BOOLS[ufunc], expression.convert(value, BOOL), dtype, axes) if ufunc in _ON_BOOLS else None
+    if ufunc is np.add and (dtype.kind in "iu" or dtype == np.float64):
+        return Reduce(name, expression.convert(value, BOOL) if counts else value, dtype, axes)
+    return Reduce(name, value, dtype, axes) if name in REDUCTIONS and dtype == numpy_dtype(element) else None
+
+
+def in_rows(ndim: int, axes: Shape, keepdims: bool) -> Callable[[View], View] | None:
+    """What moves the axes to be reduced to the end, if they are not there. ``keepdims`` leaves ones in their places."""
+    order = [ndim if k in axes else k for k in range(ndim) if keepdims or k not in axes] + list(axes)
+
+    pick = operator.itemgetter(*order, ndim)  # The extra item makes it give a tuple, however few there are.
+
+    def arrange(view: View) -> View:
+        return view.with_layout(pick((*view.shape, 1))[:-1], pick((*view.strides, 0))[:-1], view.offset)
+
+    return None if order == list(range(ndim)) else arrange
+
+
+def _reducing(
+    ufunc: np.ufunc, asked: ResultType | None, counts: bool, ndim: int | None, axis: Any, keepdims: bool, form: Form
+) -> Plan:
+    """With ``counts``, it is each element's truth that is reduced. With no ``ndim``, any view is reduced whole."""
+    element, working = form.element, asked if asked is None else unpacked_type(asked)
+    with np.errstate(all="ignore"):  # One element shows NumPy's type and errors.
+        dtype = np.asarray(
+            ufunc.reduce(
+                np.zeros((1,) * (1 if ndim is None else ndim), numpy_dtype(element)), axis, working, keepdims=True
+            )
+        ).dtype
+    axes = None if ndim is None else checked_axes(axis, ndim)
+
+    def refused(reason: Refusal, operands: Operands) -> Any:
+        (view,), count = operands, operands[0].ndim if axes is None else len(axes)
+        last, result_count = tuple(range(view.ndim - count, view.ndim)), math.prod(view.shape[: view.ndim - count])
+        limit = _RESULT_BLOCKS_FOR_KERNEL * partial_results.RESULT_BLOCK
+        if reason is not Refusal.LARGE or result_count <= limit:
+            return deliver(view.device, _by_numpy(ufunc, view, last, dtype, False, {}, None, counts), None)
+        return by_results(view, last, dtype, False, lambda region: np.asarray(run((crop(view, region),))), limit)
+
+    program = _program(ufunc, element, dtype, counts, None if axes is None else len(axes))
+    run = (program and compiled(form.device, program, refused)) or functools.partial(refused, Refusal.EMPTY)
+    if program and dtype == np.float64:  # A kernel's sum is exact only while it fits 64 bits.
+        exact, longest = run, 1 << 63 - element.bits
+        run = lambda given: exact(given) if given[0].size < longest else refused(Refusal.EMPTY, given)  # noqa: E731
+    arrange = None if ndim is None or axes is None else in_rows(ndim, axes, keepdims)
+    return (lambda operands: run((arrange(operands[0]),))) if arrange else run
+
+
+# What NumPy's functions of these names are, given an array and nothing else.
+OF_ALL: dict[Callable[..., Any], Request] = {
+    function: (_reducing, ufunc, dtype, function is np.count_nonzero, None, None, False)
+    for function, ufunc, dtype in [
+        (np.sum, np.add, None),
+        (np.count_nonzero, np.add, _INTP),
+        (np.min, np.minimum, None),
+        (np.max, np.maximum, None),
+        (np.any, np.logical_or, _BOOL),
+        (np.all, np.logical_and, _BOOL),
+    ]
+}
+
+
+def _working_type(ufunc: np.ufunc, dtype: object, out: Array | None) -> ResultType | None:
+    """As in NumPy, ``out`` chooses the type of a sum or a product when ``dtype`` does not."""
+    check_outs(out)
+    if dtype is None and out is not None and ufunc in (np.add, np.multiply):
+        return None if dtype_of(out).kind == "b" else dtype_of(out).newbyteorder("=")
+    return None if dtype is None else as_result_type(dtype)
+
+
+def axis_key(axis: Any) -> Any:
+    """An ``axis`` argument as part of a key, where neither 1.0 nor True may pass for 1."""
+    if isinstance(axis, bool | np.bool_):
+        raise TypeError("an integer is required for the axis")
+    return tuple(map(axis_key, axis)) if isinstance(axis, tuple) else operator.index(axis)
+
+
+def reduce(
+    ufunc: np.ufunc,
+    view: View,
+    axis: Any = None,
+    dtype: object = None,
+    out: Array | None = None,
+    keepdims: bool = False,
+    initial: Any = NOTHING,
+    where: object = True,
+) -> Any:
+    """``ufunc.reduce``, but by default over all axes, as `numpy.sum` is."""
+    asked = dtype if dtype is _BOOL or (dtype is None and out is None) else _working_type(ufunc, dtype, out)
+    axis = axis if axis is None or type(axis) is int else axis_key(axis)
+    start = None if initial is NOTHING else {"initial": initial}
+    if where is True and not (start and (initial is None or ufunc not in _REORDERABLE or 0 in view.shape)):
+        result = plan(_reducing, ufunc, asked, False, len(view.shape), axis, bool(keepdims), view.form)((view,))
+        if out is None and start is None and type(asked) is not Element:
+            return result
+        result = np.array(result) if np.isscalar(result) else view.device.download(result)
+        if start:
+            ufunc(result, ufunc.reduce(np.empty(0, result.dtype), dtype=result.dtype, **start), out=result)
+    else:
+        mask, working = as_mask(where), asked if asked is None else unpacked_type(asked)
+        mask = None if mask is None else broadcast(mask, view.shape)
+        options = (start or {}) | ({} if mask is None else {"where": np.ones((), np.bool_)})
+        with np.errstate(all="ignore"):
+            sample = ufunc.reduce(np.zeros((1,) * view.ndim, dtype_of(view)), axis, working, keepdims=True, **options)
+        axes = checked_axes(axis, view.ndim)
+        result = _by_numpy(ufunc, view, axes, np.asarray(sample).dtype, keepdims, start or {}, mask)
+    if isinstance(asked, Element):
+        wrap_in_place(result, asked)
+    return deliver(view.device, result, out)
+
+
+def extreme(
+    ufunc: np.ufunc,
+    view: View,
+    axis: Any = None,
+    out: Array | None = None,
+    keepdims: bool = False,
+    initial: Any = NOTHING,
+    where: object = True,
+) -> Any:
+    return reduce(ufunc, view, axis, None, out, keepdims, initial, where)
+
+
+def any_of(
+    view: View, axis: Any = None, out: Array | None = None, keepdims: bool = False, *, where: object = True
+) -> Any:
+    return reduce(np.logical_or, view, axis, _BOOL, out, keepdims, NOTHING, where)
+
+
+def all_of(
+    view: View, axis: Any = None, out: Array | None = None, keepdims: bool = False, *, where: object = True
+) -> Any:
+    return reduce(np.logical_and, view, axis, _BOOL, out, keepdims, NOTHING, where)
+
+
+def count_nonzero(view: View, axis: Any = None, *, keepdims: bool = False) -> Any:
+    axis = axis if axis is None else axis_key(axis)
+    return plan(_reducing, np.add, _INTP, True, len(view.shape), axis, bool(keepdims), view.form)((view,))
+
+
+def _by_numpy(
+    ufunc: np.ufunc,
+    view: View,
+    axes: Shape,
+    dtype: np.dtype[Any],
+    keepdims: bool,
+    start: dict[str, Any],
+    mask: Array | None,
+    counts: bool = False,
+) -> NDArray[Any]:
+    def at_once(scratch: Scratch) -> NDArray[Any]:
+        values = blocks.read_as_stored(view, scratch) if view.size else np.zeros(view.shape, dtype_of(view))
+        options = start if mask is None else start | {"where": blocks.read(mask, scratch)}
+        return np.array(
+            ufunc.reduce(values != 0 if counts else values, axes, dtype, keepdims=keepdims, **options), dtype, order="C"
+        )
+
+    def compute(region: Region) -> NDArray[Any]:
+        piece, chosen = crop(view, region), None if mask is None else part(mask, region)
+        if ufunc in _REORDERABLE:
+            return _reduce_blocks(ufunc, piece, axes, dtype, start, chosen, counts)
+        return _reduce_in_order(ufunc, piece, axes, dtype, start, chosen)
+
+    if blocks.is_small(view) or not view.size:
+        return blocks.with_scratch(at_once)
+    return by_results(view, axes, dtype, keepdims, compute, result_limit(view, axes, rounds=dtype.kind in "fc"))
+
+
+def _reduce_blocks(
+    ufunc: np.ufunc,
+    view: View,
+    axes: Shape,
+    dtype: np.dtype[Any],
+    start: dict[str, Any],
+    mask: Array | None,
+    counts: bool,
+) -> NDArray[Any]:
+    def partial(values: NDArray[Any], region: Region, scratch: Scratch) -> Any:
+        # ``initial`` counts once. Without an identity, as for min and max, counting it again changes nothing.
+        first = ufunc.identity is None or not any(span.start for span in region)
+        options = (start if first else {}) | (
+            {} if mask is None else {"where": blocks.read(part(mask, region), scratch)}
+        )
+        narrow = ufunc is np.add and dtype.kind in "iu" and (counts or view.element.bits <= 8) and not options
+        # A block of bytes cannot overflow 32 bits, which NumPy adds faster.
+        partial = ufunc.reduce(
+            values != 0 if counts else values, axes, np.int32 if narrow else dtype, keepdims=True, **options
+        )
+        return np.asarray(partial).astype(dtype, copy=False)
+
+    return np.asarray(fold_blocks(view, counts, partial, ufunc, axes, rounds=dtype.kind in "fc"))
+
+
+def _reduce_in_order(
+    ufunc: np.ufunc, view: View, axes: Shape, dtype: np.dtype[Any], start: dict[str, Any], mask: Array | None
+) -> NDArray[Any]:
+    """For operations such as subtract, which NumPy reduces along one axis at most."""
+    blocks.require_host("this reduction", view)
+    axis, carried = axes[0] if axes else 0, None
+    order = [*(k for k in range(view.ndim)[::-1] if k not in axes), *axes]
+    kept = view.size // (view.shape[axis] if axes else 1)
+    for region in Grid(view.shape, max(_IN_ORDER_BLOCK, 2 * kept + ROUND_LENGTH), order):
+        values = transfer.unpack(crop(view, region), dtype)
+        chosen = True if mask is None else blocks.values_of(part(mask, region))
+        if carried is None:
+            carried = ufunc.reduce(values, axes, dtype, keepdims=True, where=chosen, **start)
+        elif mask is None:
+            carried = ufunc.reduce(np.concatenate([carried, values], axis), axes, dtype, keepdims=True)
+        else:
+            for k in range(values.shape[axis]):
+                ufunc(carried, values.take([k], axis), out=carried, where=np.take(chosen, [k], axis))
+    return np.asarray(carried)
+
+
+def accumulate(ufunc: np.ufunc, view: View, axis: Any = None, dtype: object = None, out: Any = None) -> Any:
+    """``ufunc.accumulate``. With no axis it runs through the elements in C order, as ``cumsum`` does."""
+    flat = axis is None or not view.shape
+    if dtype is None and out is None and blocks.is_small(view):
+        values = blocks.values_of(view)
+        return ufunc.accumulate(values.ravel() if flat else values, 0 if axis is None else operator.index(axis))
+    blocks.require_host("a running total", view, out)
+    axis, asked = 0 if axis is None else normalize_axis_index(axis, max(view.ndim, 1)), _working_type(ufunc, dtype, out)
+    working = ufunc.accumulate(np.empty(0, dtype_of(view)), 0, asked if asked is None else unpacked_type(asked)).dtype
+    shape = (view.size,) if flat else view.shape
+    if out is None:
+        out = np.empty(shape, working)
+    elif out.shape != shape:
+        raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")
+    view = transfer.apart_from(out, view, may_be_same=True)
+    # Blocks follow one another along the axis, so that only the end of the last one is carried.
+    lanes = Grid(() if flat else kept_shape(shape, (axis,)), result_limit(view, (axis,)) if view.ndim else 1)
+    for lane in lanes if view.size else ():
+        whole = tuple(slice(0, n) if flat or k == axis else lane[k] for k, n in enumerate(view.shape))
+        strip, done, carried = crop(view, whole), 0, None
+        order = () if flat else [*(k for k in range(view.ndim)[::-1] if k != axis), axis]
+        least = 0 if flat else 2 * strip.size // strip.shape[axis] + ROUND_LENGTH
+        for region in Grid(strip.shape, max(blocks.BLOCK_BYTES // 8 // working.itemsize, least), order):
+            values = transfer.unpack(crop(strip, region), working)
+            values = values.reshape(-1) if flat else values
+            if carried is not None:
+                head = values[(slice(None),) * axis + (slice(0, 1),)]
+                ufunc(carried, head, out=head)
+            totals = ufunc.accumulate(values, axis, working)
+            carried, along = totals.take([-1], axis), slice(done, done + totals.shape[axis])
+            if isinstance(asked, Element):
+                wrap_in_place(totals, asked)
+            deliver(view.device, totals, part(out, (along,) if flat else (*lane[:axis], along, *lane[axis + 1 :])))
+            done = along.stop
+    return out

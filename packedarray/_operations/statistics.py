@@ -1,0 +1,135 @@
+"""The mean, variance and standard deviation."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import NDArray
+
+from packedarray_kernels.core.device import View
+from packedarray_kernels.core.layout import Region, Shape
+from packedarray_kernels.core.views import crop
+
+from .._dtypes import as_result_type, unpacked_type
+from .._planning import blocks
+from .._planning.blocks import Scratch
+from .._planning.operands import Array, as_mask, broadcast, part
+from .._planning.partial_results import by_results, checked_axes, deliver, fold_blocks, kept_shape, result_limit
+from .reductions import count_nonzero, reduce
+
+_DEVIATION_COST = 9  # The bytes of scratch for each element: a float64, and its mask.
+
+
+def mean(
+    view: View,
+    axis: Any = None,
+    dtype: object = None,
+    out: Array | None = None,
+    keepdims: bool = False,
+    *,
+    where: object = True,
+) -> Any:
+    size = math.prod(view.shape)
+    if (
+        axis is None
+        and dtype is None
+        and out is None
+        and where is True
+        and 0 < size << view.form.element.bits < 1 << 63
+        and not keepdims
+    ):
+        return np.float64(int(reduce(np.add, view, None)) / size)
+    return _moment("mean", view, axis, dtype, out, keepdims, where, 0, None)
+
+
+def spread(
+    name: str,
+    view: View,
+    axis: Any = None,
+    dtype: object = None,
+    out: Array | None = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    where: object = True,
+    mean: object = None,
+    correction: float | None = None,
+) -> Any:
+    """``name`` is "var" or "std"."""
+    if correction is not None and ddof:
+        raise ValueError("ddof and correction can't be provided simultaneously.")
+    return _moment(name, view, axis, dtype, out, keepdims, where, correction or ddof, blocks.values_of(mean))
+
+
+def _counts(shape: Shape, axes: Shape, mask: Array | None) -> Any:
+    """How many elements go into each result, with the reduced axes kept."""
+    if mask is None:
+        return math.prod(shape[k] for k in axes)
+    return (
+        count_nonzero(mask, axes, keepdims=True)
+        if isinstance(mask, View)
+        else np.count_nonzero(mask, axes, keepdims=True)
+    )
+
+
+def _moment(
+    order: str,
+    view: View,
+    axis: Any,
+    dtype: object,
+    out: Array | None,
+    keepdims: bool,
+    where: object,
+    ddof: float,
+    mean: Any,
+) -> Any:
+    """The sum is exact, and the rest is done in float64."""
+    if dtype is None and out is None and where is True and mean is None and blocks.is_small(view):
+        options = {} if order == "mean" else {"ddof": ddof}
+        return getattr(blocks.values_of(view), order)(axis, keepdims=keepdims, **options)
+    axes = checked_axes(axis if axis is None else normalize_axis_tuple(axis, view.ndim), view.ndim)
+    mask = as_mask(where)
+    mask = None if mask is None else broadcast(mask, view.shape)
+    wanted = unpacked_type(as_result_type(np.float64 if dtype is None else dtype))
+    centres = None if mean is None else np.broadcast_to(mean, kept_shape(view.shape, axes))
+
+    def compute(region: Region) -> NDArray[Any]:
+        piece, chosen = crop(view, region), None if mask is None else part(mask, region)
+        count = _counts(piece.shape, axes, chosen)
+        exact = np.int64 if view.size << view.element.bits < 1 << 63 else np.float64
+        if centres is None:
+            total = reduce(np.add, piece, axes, exact, keepdims=True, where=True if chosen is None else chosen)
+            centre = (view.device.download(total) if piece.shape else total) / count
+        else:
+            centre = centres[tuple(slice(None) if k in axes else s for k, s in enumerate(region))]
+        if np.any(count <= ddof):
+            message = "Mean of empty slice" if order == "mean" else "Degrees of freedom <= 0 for slice"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+        if order == "mean":
+            return np.asarray(centre)
+        variance = _squared_deviations(piece, axes, centre, chosen) / np.maximum(count - ddof, 0)
+        return np.asarray(variance if order == "var" else np.sqrt(variance))
+
+    return deliver(view.device, by_results(view, axes, wanted, keepdims, compute), out)
+
+
+def _squared_deviations(view: View, axes: Shape, centre: Any, mask: Array | None) -> Any:
+    if view.size == 0:
+        return np.zeros(kept_shape(view.shape, axes))
+    centre = np.asarray(centre)
+
+    def compute(outer: Region) -> NDArray[Any]:
+        own = centre[tuple(slice(None) if k in axes else s for k, s in enumerate(outer))]
+
+        def partial(values: NDArray[Any], region: Region, scratch: Scratch) -> Any:
+            deviations = np.subtract(values, own, out=scratch.empty(values.shape, np.dtype(np.float64)))
+            chosen = True if mask is None else blocks.read(part(part(mask, outer), region), scratch)
+            return np.add.reduce(np.square(deviations, out=deviations), axes, keepdims=True, where=chosen)
+
+        return np.asarray(fold_blocks(crop(view, outer), _DEVIATION_COST, partial, np.add, axes, rounds=True))
+
+    return by_results(view, axes, np.float64, True, compute, result_limit(view, axes, _DEVIATION_COST, rounds=True))

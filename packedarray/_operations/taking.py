@@ -1,0 +1,101 @@
+"""`numpy.take` and `numpy.put`: indexing with modes for indices out of range, and with values that repeat."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from packedarray_kernels.core.device import View
+from packedarray_kernels.core.layout import Region
+from packedarray_kernels.core.views import is_dense
+
+from .. import _layout
+from .._devices import allocate
+from .._planning import blocks, transfer
+from .._planning.blocks import Grid
+from .._planning.operands import Array, as_array, check_outs, checked_choice, part, require_writeable
+from . import elementwise, indexing, scatter, selection
+from .manipulation import as_numbers, ravel
+from .selection import as_indices, check_indices, is_mask
+
+_TAKEN_BLOCK = 1 << 20  # The elements in a temporary packed copy: at most 4 MiB.
+
+
+def _index_blocks(view: View, indices: Array, length: int, mode: str, limit: int) -> Iterator[tuple[Region, Array]]:
+    """Indices as these functions read them. Bools are 0 and 1."""
+    for region in Grid(indices.shape, blocks.limit_on(view.device, min(limit, selection.INDEX_BLOCK))):
+        numbers = part(indices, region)
+        if length and mode != "raise":
+            numbers = np.asarray(
+                as_numbers(numbers) % length if mode == "wrap" else as_numbers(numbers).clip(0, length - 1)
+            )
+        yield region, as_numbers(numbers) if is_mask(numbers) else numbers
+
+
+def _checked_mode(mode: object) -> str:
+    return "raise" if mode == "raise" else checked_choice("mode", mode or "raise", ("raise", "wrap", "clip"))
+
+
+def take(view: View, indices: object, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
+    index, mode = as_indices(indices), _checked_mode(mode)
+    if not view.shape or (axis is None and is_dense(view)):
+        view, axis = ravel(view), 0 if axis is None else axis
+    k = 0 if axis is None else normalize_axis_index(axis, len(view.shape))
+    before, length, after = (
+        ((), view.size, ()) if axis is None else (view.shape[:k], view.shape[k], view.shape[k + 1 :])
+    )
+    if axis is not None and mode == "raise" and not is_mask(index) and 0 not in before:
+        result = indexing.take_along(view, index, k)
+    else:
+        result = allocate(_layout.checked_shape(before + index.shape + after, view.element.bits), view.form)
+        limit = _TAKEN_BLOCK // max(math.prod(before + after), 1)
+        for region, numbers in _index_blocks(view, index, length, mode, limit) if 0 not in before else ():
+            taken = scatter.gather(view, numbers) if axis is None else indexing.take_along(view, numbers, k)
+            transfer.assign(_layout.basic_index(result, (*[slice(None)] * k, *region)), taken, "wrap")
+    if out is None:
+        return elementwise.finished(result)
+    check_outs(out)
+    if out.shape != result.shape:
+        raise ValueError("output array does not match result of ndarray.take")
+    transfer.assign(*((out, result) if isinstance(out, View) else (np.asarray(out), result, "wrap")))
+    return out
+
+
+def put(view: View, ind: object, v: object, mode: str = "raise") -> None:
+    require_writeable(view)
+    index, mode, source = transfer.apart_from(view, as_indices(ind)), _checked_mode(mode), as_array(v)
+    if mode == "raise" or not view.size:
+        check_indices(index, view.size)
+    if not source.size or not index.size:
+        return
+    cyclic = source.shape != index.shape
+    if cyclic:  # The values repeat, or are cut, to the number of indices.
+        flat = ravel(source) if isinstance(source, View) else source.reshape(-1)
+        source = part(flat, (slice(0, min(index.size, flat.size)),))
+    stored = transfer.as_stored(
+        source.reshape(()) if isinstance(source, np.ndarray) and source.size == 1 else source,
+        view.element,
+        "raise",
+        view.device,
+    )
+    values, done = transfer.checked_values(view, stored, source.shape, "raise"), 0
+    for region, numbers in _index_blocks(view, index, view.size, mode, index.size):
+        chosen = values
+        if not isinstance(values, int):
+            turns = np.arange(done, done + numbers.size).reshape(numbers.shape) % source.size
+            chosen = (
+                part(values, region)
+                if not cyclic
+                else indexing.take_along(values, turns, 0)
+                if isinstance(values, View)
+                else values[turns, ...]
+            )
+        if len(view.shape) == 1 or is_dense(view):
+            indexing.put(view if len(view.shape) == 1 else ravel(view), (numbers, ...), chosen)
+        else:
+            indexing.put(view, np.unravel_index(as_numbers(numbers) % view.size, view.shape), chosen)
+        done += numbers.size

@@ -1,1 +1,0 @@
-"""Operations. They take and give `View` records, NumPy arrays and scalars, and know nothing of PackedArray."""

@@ -1,0 +1,70 @@
+"""The one cache of plans.
+
+A *planner* works out types, checks options and compiles, and gives a function of the operands. It is passed nothing
+but its key, so a plan cannot depend on anything that the key leaves out. For each operand the key has a `Kind`.
+Addresses, offsets, strides, lengths, scalars, overlap and being read-only are read and checked on every call.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
+
+import numpy as np
+
+from packedarray_kernels.core.device import Device, Form, View
+from packedarray_kernels.core.programs import Operands, Plan, Program, Refusal, Refused
+
+from .._devices import CPU
+
+# A view's form, a NumPy array's dtype, or the class of anything else.
+Kind: TypeAlias = "Form | np.dtype[Any] | type"
+_Plan = TypeVar("_Plan")
+
+# Keys are few, as they are made of operations and types. The least recent is dropped, but its machine code is kept.
+PLANS_KEPT = 4096
+
+
+def plan(planner: Callable[..., _Plan], *key: Hashable) -> _Plan:
+    """``planner(*key)``, remembered."""
+    return planner(*key)
+
+
+_remembered = functools.lru_cache(PLANS_KEPT)(plan)
+forget_plans, plan_counts = _remembered.cache_clear, _remembered.cache_info
+if not TYPE_CHECKING:  # The cache's own type would lose that of the plan.
+    plan = _remembered
+
+
+def kind_of(operand: object) -> Kind:
+    if type(operand) is View:
+        return operand.form
+    return operand.dtype if type(operand) is np.ndarray else type(operand)
+
+
+def common_device(*kinds: Kind) -> Device:
+    """The device of the views among some operands."""
+    devices = {kind.device for kind in kinds if isinstance(kind, Form)} or {CPU}
+    if len(devices) > 1:
+        raise TypeError("the operands are on different devices: move one with to_device")
+    return devices.pop()
+
+
+def _unexpected(reason: Refusal, operands: Operands) -> NoReturn:
+    raise RuntimeError(
+        f"a kernel refused operands that had been checked ({reason.name}): did another thread change them?"
+    )
+
+
+def compiled(device: Device, program: Program, refused: Refused = _unexpected) -> Plan | None:
+    """A plan for a program, if the device has one."""
+    return device.compile(program, refused) if device.supports(program) else None
+
+
+def no_kernel(what: str, device: Device) -> NoReturn:
+    raise TypeError(f"{what} has no {device.name.upper()} kernel: move the array with to_device('cpu') first")
+
+
+def required(what: str, device: Device, program: Program, refused: Refused = _unexpected) -> Plan:
+    return compiled(device, program, refused) or no_kernel(what, device)

@@ -1,0 +1,199 @@
+"""What users hand us: turning it into views, NumPy arrays and scalars, and those into an expression's leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeAlias, TypeVar, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packedarray_kernels.core import expression, views
+from packedarray_kernels.core.device import Device, Form, View
+from packedarray_kernels.core.element import Element, Overflow
+from packedarray_kernels.core.expression import Expression
+from packedarray_kernels.core.layout import Region, Shape
+
+from .._devices import is_device_array, view_of
+from .._dtypes import numpy_dtype
+from .cache import Kind, kind_of
+
+Array: TypeAlias = View | NDArray[Any]
+Weak: TypeAlias = bool | int | float | complex  # Python's scalars take their type from the other operands.
+WEAK_TYPES = (int, bool, float, complex)
+_Choice = TypeVar("_Choice", bound=str)
+
+# Each gives a view or a NumPy array for another library's array, and anything else as it is. `_interop` adds them.
+adapters: list[Callable[[object], object]] = []
+
+
+class Holder:
+    """The part of a PackedArray that operations may see."""
+
+    __slots__ = ("_view",)
+
+    _view: View
+    _public: ClassVar[type[Holder]]  # The subclass that users see.
+
+
+def wrap(result: object) -> Any:
+    """An operation's result as users see it."""
+    if type(result) is not View:
+        return result
+    array = object.__new__(Holder._public)
+    array._view = result
+    return array
+
+
+def unwrap(x: Any) -> Any:
+    return x._view if isinstance(x, Holder) else x
+
+
+def packed_view(name: str, array: object) -> View:
+    if not isinstance(array, Holder):
+        raise TypeError(f"{name} must be a PackedArray, not {type(array).__name__}: pack it with pk.asarray")
+    return array._view
+
+
+def checked_choice(name: str, value: object, choices: Sequence[_Choice]) -> _Choice:
+    choice = value.lower() if isinstance(value, str) else None
+    if choice not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return choice  # type: ignore[return-value]
+
+
+_OVERFLOWS: tuple[Overflow, ...] = get_args(Overflow)
+
+
+def checked_overflow(overflow: str) -> Overflow:
+    return overflow if overflow in _OVERFLOWS else checked_choice("overflow", overflow, _OVERFLOWS)
+
+
+def require_writeable(target: Array) -> None:
+    if not (target.writeable if isinstance(target, View) else target.flags.writeable):
+        raise ValueError("assignment destination is read-only")
+
+
+def adopt(x: object) -> Any:
+    """The view inside a packed array, what an adapter makes of another library's, or else ``x`` itself."""
+    if isinstance(x, Holder):
+        return x._view
+    if not isinstance(x, (View, np.ndarray, int)):
+        for adapter in adapters:
+            x = adapter(x)
+    return x
+
+
+def as_array(x: object) -> Array:
+    """Values to store: a view, which is of an ordinary array if that is on a device, or real numbers on the host."""
+    x = adopt(x)
+    if isinstance(x, View) or is_device_array(x):
+        return view_of(x)
+    array = np.asarray(x)
+    # NumPy makes floats of a list of integers that neither int64 nor uint64 holds, and floats lose low bits.
+    if array.dtype.kind == "f" and isinstance(x, list | tuple) and (abs(array) >= 2.0**53).any():
+        array = np.array(x, object)
+    if array.dtype.kind not in "biufO" and not np.can_cast(array.dtype, np.float64):
+        raise TypeError(f"cannot pack values of dtype {array.dtype}: they must be integers, bools or floats")
+    return array
+
+
+def as_typed(x: object) -> Array:
+    """An operand of arithmetic as an array, even if it is a Python scalar."""
+    if isinstance(x, Holder):
+        return x._view
+    if type(x) is np.ndarray or isinstance(x := adopt(x), View):
+        return x
+    if is_device_array(x):
+        raise TypeError("no kernel mixes packed and ordinary device arrays: pack it with pk.asarray, or use to_device")
+    return np.asarray(x)
+
+
+def as_operand(x: Any) -> Array | Weak:
+    return x if type(x) in WEAK_TYPES else as_typed(x)
+
+
+def as_mask(where: object) -> Array | None:
+    if where is True:
+        return None
+    mask = where if isinstance(where, View | np.ndarray) else np.asarray(where, np.bool_)
+    if dtype_of(mask).kind != "b":
+        raise TypeError(f"Cannot cast array data from {dtype_of(mask)!r} to dtype('bool') according to the rule 'safe'")
+    return mask if isinstance(mask, View) else np.asarray(mask)
+
+
+def check_outs(*outs: object) -> None:
+    for out in outs:
+        if isinstance(out, View | np.ndarray):
+            require_writeable(out)
+        elif out is not None:
+            raise TypeError(f"out must be a PackedArray or a NumPy array, not {type(out).__name__}")
+
+
+def dtype_of(array: Array) -> np.dtype[Any]:
+    """The dtype that an array has, or would have unpacked."""
+    return numpy_dtype(array.form.element) if isinstance(array, View) else array.dtype
+
+
+def probe_for(kind: Kind) -> Any:
+    """An operand with no elements, or a zero. NumPy gives the same types and errors for it as for the real one."""
+    if isinstance(kind, type):
+        return kind()
+    return np.empty(0, numpy_dtype(kind.element) if isinstance(kind, Form) else kind)
+
+
+def probe(x: Any) -> Any:
+    return x if x is None or type(x) in WEAK_TYPES else probe_for(kind_of(x) if isinstance(x, View) else x.dtype)
+
+
+def element_of_kind(kind: Kind) -> Element | None:
+    """The element of a view, or of a NumPy array that kernels can take."""
+    if isinstance(kind, Form):
+        return kind.element
+    if isinstance(kind, np.dtype) and kind.isnative and kind.kind in "biuf" and kind.itemsize <= 8:
+        return Element(kind.kind, 8 * kind.itemsize) if kind.isbuiltin != 2 else None
+    return None
+
+
+def array_leaf(slot: int, kind: Kind, device: Device) -> Expression | None:
+    """The node for an array that a device can read as it is."""
+    element = element_of_kind(kind)
+    return expression.array(slot, element) if element and (device.is_host or isinstance(kind, Form)) else None
+
+
+def part(array: Array, region: Region) -> Any:
+    key: Any = (*region, ...)
+    return views.crop(array, region) if isinstance(array, View) else array[key]
+
+
+def distinct(array: Array) -> Any:
+    """The array with each broadcast axis cut to one element."""
+    if 0 not in array.strides:
+        return array
+    lengths = (n if stride else min(n, 1) for n, stride in zip(array.shape, array.strides, strict=True))
+    return part(array, tuple(slice(0, length) for length in lengths))
+
+
+def broadcast(array: Array, shape: Shape) -> Any:
+    """A source for a target of this shape. As in NumPy, it may have extra leading axes of length 1."""
+    if array.shape == shape:
+        return array
+    extra = max(array.ndim - len(shape), 0)
+    fits = all(n in (1, wanted) for n, wanted in zip(array.shape[::-1], shape[::-1], strict=False))
+    if not fits or any(length != 1 for length in array.shape[:extra]):
+        raise ValueError(f"could not broadcast input array from shape {array.shape} into shape {shape}")
+    if isinstance(array, View):
+        return views.broadcast(array.with_layout(array.shape[extra:], array.strides[extra:], array.offset), shape)
+    return np.broadcast_to(array[(0,) * extra + (...,)], shape)
+
+
+def joint_shape(operands: Sequence[object], outs: Sequence[Array | None] = ()) -> Shape:
+    """The shape that the arrays among some operands broadcast to. Each of ``outs`` must have it."""
+    shapes = [x.shape for x in (*operands, *outs) if isinstance(x, (View, np.ndarray))]
+    shape = shapes[0] if shapes.count(shapes[0]) == len(shapes) else np.broadcast_shapes(*shapes)
+    for out in outs:
+        if out is not None and out.shape != shape:
+            raise ValueError(
+                f"non-broadcastable output operand with shape {out.shape} doesn't match the broadcast shape {shape}"
+            )
+    return shape

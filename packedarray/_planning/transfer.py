@@ -1,0 +1,277 @@
+"""Moving values between arrays: packing, unpacking, copying and changing width. Each is a stored conversion."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from packedarray_kernels.core import expression
+from packedarray_kernels.core.device import Device, Form, Ordinary, View
+from packedarray_kernels.core.element import Element, Overflow
+from packedarray_kernels.core.expression import Expression
+from packedarray_kernels.core.layout import WORD_BITS, Region, Shape
+from packedarray_kernels.core.programs import Operands, Plan, Refusal, Store
+from packedarray_kernels.core.views import bit_span, is_dense, may_overlap, same_elements
+
+from .._devices import CPU, allocate, device_of, is_device_array, view_of
+from .._dtypes import numpy_dtype
+from .._layout import checked_shape
+from . import blocks, dispatch
+from .blocks import Grid, Scratch
+from .cache import Kind, common_device, compiled, kind_of, no_kernel, plan
+from .operands import (
+    Array,
+    array_leaf,
+    as_array,
+    broadcast,
+    distinct,
+    dtype_of,
+    element_of_kind,
+    part,
+    require_writeable,
+)
+from .values import check_values, fit_block, fit_cost, fit_number
+
+
+def apart_from(target: Array, source: Any, *, may_be_same: bool = False) -> Any:
+    """``source``, or a copy if it is an array that writing ``target`` could change."""
+    if not isinstance(source, View | np.ndarray):
+        return source
+    storage = [x.data if isinstance(x, View) else x for x in (target, source)]
+    if type(storage[0]) is type(storage[1]) is np.ndarray and not np.may_share_memory(*storage):
+        return source
+    have, want = view_of(source), view_of(target)
+    if not may_overlap(want, have) or (may_be_same and same_elements(want, have)):
+        return source
+    unique = distinct(source)
+    return broadcast(copy(unique) if isinstance(unique, View) else unique.copy(), source.shape)
+
+
+def stored_value(source: Kind, element: Element, overflow: Overflow, device: Device) -> Expression | None:
+    """Operand 0 as a target's element, if a kernel can take an operand of this kind."""
+    if isinstance(source, type):
+        is_integer = issubclass(source, int | np.integer) and source is not np.timedelta64
+        return expression.scalar(0, element) if is_integer and element.kind != "f" else None
+    leaf = array_leaf(0, source, device)
+    return leaf and expression.convert(leaf, element, overflow)
+
+
+def as_stored(values: object, element: Element, overflow: Overflow, device: Device) -> Array | int:
+    """Any values as an operand that `stored_value` takes. Where that needs a conversion, they are checked."""
+    if type(values) is int:
+        return fit_number(values, element, overflow)
+    source = as_array(values)
+    if isinstance(source, View):
+        return source
+    if source.ndim == 0:
+        return fit_number(source.item(), element, overflow)
+    if device.is_host and source.dtype.kind in "biu" and element_of_kind(source.dtype):
+        return source
+    return broadcast(to_device(pack(distinct(source), element, overflow), device), source.shape)
+
+
+def checked_values(target: View, source: Array | int, shape: Shape, overflow: Overflow) -> Array | int:
+    """What `as_stored` gave, such that it has this shape, can be stored, and is not changed by writing the target."""
+    if isinstance(source, int):
+        return source
+    common_device(target.form, kind_of(source))
+    spread = broadcast(source, shape)
+    check_values(source if source.size == 1 else spread, target.element, overflow)
+    checked: Array = apart_from(target, spread)
+    return checked
+
+
+def assign(target: Array, values: object, overflow: Overflow = "raise") -> None:
+    """``target[...] = values``. Nothing is written before all is checked. An ordinary target takes only views."""
+    dispatch.call((assignment, overflow), values, target)
+
+
+def assign_where(target: Array, values: object, where: Array, overflow: Overflow = "raise") -> None:
+    """Assign only where a mask is true. Values elsewhere are ignored, in range or not."""
+    dispatch.call((assignment, overflow), values, where, target)
+
+
+def assignment_program(source: Kind, target: Kind, overflow: Overflow, mask: Kind | None) -> Store | None:
+    device, element = common_device(source, target, target if mask is None else mask), element_of_kind(target)
+    where = None if mask is None else array_leaf(1, mask, device)
+    value = stored_value(source, element, overflow, device) if element and array_leaf(0, target, device) else None
+    if value is None or (mask is not None and where is None):
+        return None
+    if where and value.can_fault:
+        chosen = expression.apply("where", where, value.arguments[0], expression.constant(0))
+        value = expression.convert(chosen, value.element, overflow)
+    program = Store(value, "given", where)
+    return program if device.supports(program) else None
+
+
+def assignment(overflow: Overflow, source: Kind, *others: Kind) -> Plan:
+    """The operands are the values, any mask, and the target."""
+    mask, target = others if len(others) == 2 else (None, *others)
+    device, element = common_device(source, target, target if mask is None else mask), element_of_kind(target)
+
+    def again(*operands: object) -> Any:
+        return dispatch.call((assignment, overflow), *operands)
+
+    def refused(reason: Refusal, operands: Operands) -> Any:
+        values, *_, into = operands
+        assert element
+        require_writeable(into)
+        if reason is Refusal.SCALAR:
+            return again(fit_number(values, element, overflow), *operands[1:])
+        if reason is Refusal.FAULT:
+            return by_blocks(operands)
+        sources = [x if isinstance(x, int | np.integer) else broadcast(x, into.shape) for x in operands[:-1]]
+        return again(*(apart_from(into, x, may_be_same=True) for x in sources), into)
+
+    def by_blocks(operands: Operands) -> Any:
+        values, *where, into = operands
+        require_writeable(into)
+        _assign_blocks(into, values, where[0] if where else None, overflow)
+        return into
+
+    def converted(operands: Operands) -> Any:
+        """Values that are no array, or that are on the host while the target is not."""
+        values, *rest = operands
+        assert element
+        require_writeable(rest[-1])
+        array = as_array(values)
+        if isinstance(array, np.ndarray) and mask is None and (array.size == 1 or not device.is_host):
+            broadcast(array, rest[-1].shape)
+            return again(as_stored(array.reshape(()) if array.size == 1 else array, element, overflow, device), *rest)
+        return again(array, *rest)
+
+    if program := assignment_program(source, target, overflow, mask):
+        return device.compile(program, refused)
+    if not device.is_host and (mask is not None or isinstance(source, Form)):
+        no_kernel("this conversion" if mask is None else "a masked write", device)
+    return converted if isinstance(source, type) or not device.is_host else by_blocks
+
+
+ASSIGN: dispatch.Request = assignment, "raise"
+
+
+def _assign_blocks(target: Array, source: Array, where: Array | None, overflow: Overflow) -> None:
+    """Convert with NumPy. If the values have a fault, this is also what raises it."""
+    source = apart_from(target, broadcast(source, target.shape), may_be_same=True)
+    where = None if where is None else apart_from(target, broadcast(where, target.shape), may_be_same=True)
+    element = target.element if isinstance(target, View) else None
+    if where is None and (limits := element_of_kind(kind_of(target))) and limits.kind != "f":
+        check_values(source, limits, overflow)
+
+    def work(region: Region, scratch: Scratch, writing: bool = True) -> None:
+        values = blocks.read(part(source, region), scratch)
+        mask = None if where is None else blocks.read(part(where, region), scratch)
+        if element is None:
+            np.copyto(part(target, region), values, "unsafe", True if mask is None else mask)
+        elif mask is None:
+            assign(part(target, region), fit_block(values, element, overflow), "wrap")
+        elif writing:
+            assign_where(part(target, region), fit_block(np.where(mask, values, 0), element, overflow), mask, "wrap")
+        else:
+            check_values(np.where(mask, values, 0), element, overflow)
+
+    grid = Grid(target.shape, blocks.budget() // (2 * fit_cost(dtype_of(source))))
+    if where is not None and element:
+        blocks.for_each(grid, lambda region, scratch: work(region, scratch, False))
+    blocks.for_each(grid, work, target)
+
+
+def pack(values: object, element: Element, overflow: Overflow = "raise") -> View:
+    """A new dense array of these values, on their device."""
+    view: View = dispatch.call((packing, element, overflow), values)
+    return view
+
+
+def packing(element: Element, overflow: Overflow, source: Kind) -> Plan:
+    def in_two_steps(operands: Operands) -> View:
+        values = as_array(operands[0])
+        if isinstance(source, type):
+            return pack(values, element, overflow)
+        target = allocate(checked_shape(values.shape, element.bits), device_of(values).form(element))
+        assign(target, values, overflow)
+        return target
+
+    device = common_device(source)
+    value = None if isinstance(source, type) else stored_value(source, element, overflow, device)
+    kernel = value and compiled(device, Store(value, "packed"), lambda reason, operands: in_two_steps(operands))
+    return kernel or in_two_steps
+
+
+def copying(form: Form) -> Plan:
+    return packing(form.element, "wrap", form)
+
+
+def copy(view: View) -> View:
+    """A dense copy in C order."""
+    copied: View = plan(copying, view.form)((view,))
+    return copied
+
+
+def full(shape: Shape, value: object, form: Form) -> View:
+    zero = type(value) is int and value == 0
+    view = allocate(shape, form, zero)
+    if not zero:
+        assign(view, value)
+    return view
+
+
+def unpack(view: View, dtype: np.dtype[Any] | None = None, overflow: Overflow = "wrap") -> Ordinary:
+    """An ordinary array on the same device. Wrapped values are cast as by NumPy's ``astype``."""
+    return plan(unpacking, dtype, overflow, view.form)((view,))
+
+
+def unpacking(dtype: np.dtype[Any] | None, overflow: Overflow, form: Form) -> Plan:
+    wanted = numpy_dtype(form.element) if dtype is None else dtype
+    device, element = form.device, element_of_kind(wanted)
+    if wanted.itemsize == 0:  # Text: NumPy chooses the length.
+        return lambda operands: blocks.values_of(operands[0]).astype(wanted)
+    if wanted.kind in "iu" and not wanted.isnative:
+        return lambda operands: unpack(operands[0], wanted.newbyteorder("="), overflow).byteswap(True).view(wanted)
+
+    def in_two_steps(operands: Operands) -> Ordinary:
+        return unpack_into(device.allocate_ordinary(operands[0].shape, wanted), operands[0], overflow)
+
+    value = element and expression.convert(expression.array(0, form.element), element, overflow)
+    kernel = value and compiled(device, Store(value, "ordinary"), lambda reason, operands: in_two_steps(operands))
+    return kernel or in_two_steps
+
+
+def as_target(out: Ordinary) -> Array:
+    """An ordinary array on any device as an operand."""
+    return np.asarray(out) if isinstance(out, np.ndarray) else view_of(out)
+
+
+def unpack_into(out: Ordinary, view: View, overflow: Overflow = "wrap") -> Ordinary:
+    assign(as_target(out), view, overflow)
+    return out
+
+
+def checked_out(view: View, out: object, shape: Shape) -> Array:
+    """``out`` as an operand, if it can take unpacked values of ``view``."""
+    if not (isinstance(out, np.ndarray) or is_device_array(out)) or device_of(out) is not view.device:
+        place = "a NumPy array" if view.device.is_host else "a device array (or move the source with to_device)"
+        raise TypeError(f"out must be {place}, not {'a packed array' if isinstance(out, View) else type(out).__name__}")
+    target = as_target(out)
+    if target.shape != shape:
+        raise ValueError(f"out has shape {target.shape}, but the result has shape {shape}")
+    require_writeable(target)
+    return target
+
+
+def to_device(view: View, device: Device) -> View:
+    if device is view.device:
+        return view
+    form = device.form(view.element)
+    if not view.size:
+        return allocate(view.shape, form)
+    dense = view if is_dense(view) and view.offset % WORD_BITS == 0 else copy(view)
+    words, offset = dense.device.read_words(dense)
+    first, (_, end) = offset // WORD_BITS, bit_span(dense.with_layout(dense.shape, dense.strides, offset))
+    if first or -(-end // WORD_BITS) < len(words):
+        words = words[first : -(-end // WORD_BITS)]
+    return View(device.upload(words), form, dense.shape, dense.strides, offset % WORD_BITS)
+
+
+def to_host(view: View) -> View:
+    return to_device(view, CPU)

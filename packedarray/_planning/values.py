@@ -1,0 +1,152 @@
+"""The rules for overflow, on numbers and on arrays."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any, NoReturn, TypeAlias, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packedarray_kernels.core import expression
+from packedarray_kernels.core.device import Form, View
+from packedarray_kernels.core.element import Element, Overflow
+from packedarray_kernels.core.layout import Region
+from packedarray_kernels.core.programs import Plan, Reduce
+
+from .._dtypes import BY_ELEMENT, dtype, numpy_dtype
+from . import blocks
+from .blocks import Grid, Scratch
+from .cache import Kind, common_device, compiled, kind_of, plan
+from .operands import Array, array_leaf, distinct, dtype_of, part
+
+Number: TypeAlias = int | float
+
+# The bytes of NumPy's temporaries for each value that `fit_block` takes as a float, and as a Python object.
+_FLOAT_COST, _OBJECT_COST = 28, 64
+
+
+def _is_integer(numpy_type: np.dtype[Any]) -> bool:
+    """This and the next also know the types of ml_dtypes, which have no kind."""
+    return np.can_cast(numpy_type, np.int64) or numpy_type.kind == "u"
+
+
+def _as_number(value: Any) -> Number:
+    if isinstance(value, int | numbers.Integral | np.bool_):
+        return int(value)
+    if not isinstance(value, numbers.Real | np.generic) or isinstance(value, np.flexible | np.complexfloating):
+        raise TypeError(f"cannot pack {value!r}: values must be integers, bools or floats")
+    number = float(value)
+    return int(cast(Any, value)) if math.isfinite(number) and abs(number) >= 1 else number
+
+
+def out_of_range(value: Any, element: Element) -> NoReturn:
+    name = BY_ELEMENT[element].name if element in BY_ELEMENT else numpy_dtype(element).name
+    shown = f"a {value.bit_length()}-bit integer" if isinstance(value, int) and value.bit_length() > 256 else value
+    raise OverflowError(
+        f"{shown} is out of range for {name}, which holds {element.min} to {element.max}; "
+        "use a wider dtype, or overflow='wrap' or 'saturate' where the call takes it"
+    )
+
+
+def fit_number(value: Any, element: Element, overflow: Overflow) -> int:
+    """The integer that an element holds once ``value`` is stored in it."""
+    number = _as_number(value)
+    if number != number:
+        raise ValueError("cannot convert NaN to a packed dtype")
+    if element.boolean:
+        return int(number != 0)
+    if overflow == "saturate":
+        return int(min(max(number, element.min), element.max))
+    if isinstance(number, float) and math.isinf(number):
+        out_of_range(value, element)
+    if overflow == "raise" and not element.min <= int(number) <= element.max:
+        out_of_range(value, element)
+    return (int(number) - element.min & element.mask) + element.min
+
+
+def _extreme(name: str, form: Form) -> Plan | None:
+    return compiled(form.device, Reduce(name, expression.array(0, form.element), numpy_dtype(form.element)))
+
+
+def extremes(array: Array) -> tuple[Any, Any]:
+    """The least and greatest value of an array that is not empty. NaN wins both."""
+    array = distinct(array)
+    if isinstance(array, View):
+        least, greatest = plan(_extreme, "minimum", array.form), plan(_extreme, "maximum", array.form)
+        assert least and greatest
+        low, high = least((array,)).item(), greatest((array,)).item()
+        return (low, high) if low == low and high == high else (math.nan, math.nan)
+    if array.dtype.hasobject:
+        values = [_as_number(value) for value in array.flat]
+        return (math.nan, math.nan) if any(v != v for v in values) else (min(values), max(values))
+
+    def scan(region: Region, scratch: Scratch) -> tuple[Any, Any]:
+        block = part(array, region)
+        block = block if block.dtype.kind in "biuf" else block.astype(np.float64)
+        return block.min(), block.max()
+
+    lows, highs = zip(*blocks.for_each(Grid(array.shape, blocks.budget() // _FLOAT_COST), scan), strict=True)
+    return np.min(lows).item(), np.max(highs).item()
+
+
+def _finding_outside(kind: Kind) -> tuple[Plan | None, int, int]:
+    device = common_device(kind)
+    if (values := array_leaf(0, kind, device)) is None or values.element.kind == "f":
+        return None, 0, 0
+    low, high = (expression.scalar(slot, values.exact) for slot in (1, 2))
+    outside = expression.apply(
+        "logical_or", expression.apply("less", values, low), expression.apply("less", high, values)
+    )
+    return compiled(device, Reduce("maximum", outside, np.dtype(np.bool_))), values.low, values.high
+
+
+def surely_within(array: Array, low: int, high: int) -> bool:
+    """Whether a kernel finds every value of an array, which is not empty, in a range that includes 0."""
+    any_outside, least, greatest = plan(_finding_outside, kind_of(array))
+    if any_outside is None:
+        return False
+    return (low <= least and greatest <= high) or not any_outside(
+        (distinct(array), max(low, least), min(high, greatest))
+    )
+
+
+def check_values(array: Array, element: Element, overflow: Overflow) -> None:
+    """Raise if storing these values would."""
+    if 0 in array.shape:
+        return
+    if _is_integer(dtype_of(array)) and (
+        overflow != "raise" or element.boolean or surely_within(array, element.min, element.max)
+    ):
+        return
+    for value in extremes(array):
+        fit_number(value, element, overflow)
+
+
+def fit_block(block: NDArray[Any], element: Element, overflow: Overflow) -> NDArray[Any]:
+    """Checked values as integers that give the right element when they wrap."""
+    if block.dtype.hasobject:
+        fitted = [fit_number(value, element, overflow) for value in block.flat]
+        return np.array(fitted, np.int64).reshape(block.shape)
+    if element.boolean:
+        return np.asarray(block.astype(np.bool_, copy=False))
+    if not _is_integer(block.dtype):
+        block = block.astype(np.longdouble if block.itemsize > 8 else np.float64, copy=False)
+        if overflow == "saturate":
+            block = np.clip(block, element.min, element.max)
+        elif overflow == "wrap" and not -(2.0**63) < block.min() <= block.max() < 2.0**63:
+            block = np.fmod(block, 2.0**32)
+        return np.asarray(block).astype(np.int64)
+    if block.dtype.kind not in "biu":
+        block = block.astype(dtype(block.dtype).dtype)
+    block = block.astype(block.dtype.newbyteorder("="), copy=False)
+    if overflow == "saturate" and block.dtype.kind != "b":
+        limits = np.iinfo(block.dtype)
+        return np.asarray(np.clip(block, max(element.min, limits.min), min(element.max, limits.max)))
+    return block.astype(np.uint8) if block.dtype.kind == "b" else block
+
+
+def fit_cost(numpy_type: np.dtype[Any]) -> int:
+    """The bytes that fitting a block takes for each element."""
+    return 2 * numpy_type.itemsize if _is_integer(numpy_type) else _OBJECT_COST if numpy_type.hasobject else _FLOAT_COST

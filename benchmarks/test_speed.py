@@ -53,7 +53,7 @@ ROWS = [
     ("compare with a scalar", pk.int4, JOBS["compare"], 3.0),
     ("sum", pk.int4, JOBS["sum"], 12.0),
     ("sum", pk.uint4, peers.numkong_sum, 1.0),
-    *((name, pk.int4, functools.partial(jobs.reduction, name), 1.8) for name in ("min", "max")),
+    *((name, pk.int4, functools.partial(jobs.extreme, name), 1.8) for name in ("min", "max")),
     ("bincount", pk.uint4, JOBS["bincount"], 10.0),
     ("bincount by rows", pk.uint2, peers.bincount_by_rows, 10.0),
     ("&=", pk.bool_, peers.and_in_place, 6.0),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, SupportsIndex
 
 import numpy as np
@@ -116,12 +116,12 @@ class PackedArray(Methods):
     @property
     def T(self) -> PackedArray:
         """A view with the axes reversed."""
-        return wrap(_layout.transposed(self._view))
+        return as_packed(_layout.transposed(self._view))
 
     @property
     def mT(self) -> PackedArray:
         """A view with the last two axes swapped."""
-        return wrap(_layout.rearranged(self._view, np.matrix_transpose))
+        return as_packed(_layout.rearranged(self._view, np.matrix_transpose))
 
     @property
     def real(self) -> PackedArray:
@@ -129,7 +129,7 @@ class PackedArray(Methods):
 
     @property
     def imag(self) -> PackedArray:
-        return wrap(_layout.read_only(transfer.full(self.shape, 0, self._view.form)))
+        return as_packed(_layout.read_only(transfer.full(self.shape, 0, self._view.form)))
 
     def __getitem__(self, key: Any) -> Any:
         if type(key) is int or type(key) is slice or type(key) is tuple or key is ...:
@@ -221,9 +221,9 @@ class PackedArray(Methods):
         >>> pk.asarray([-8, 7], pk.int4).unpack()
         array([-8,  7], dtype=int8)
         """
-        return (
-            dispatch.call(_UNPACK, self) if dtype is None and out is None else conversion.unpack(self._view, dtype, out)
-        )
+        if dtype is None and out is None:
+            return dispatch.call(_UNPACK, self)
+        return conversion.unpack(self._view, dtype, out)
 
     def tolist(self) -> Any:
         """The values as nested Python lists."""
@@ -268,7 +268,7 @@ class PackedArray(Methods):
         if order in ("F", "f"):
             return self.T.astype(dtype, overflow=overflow, casting=casting).T
         result = conversion.astype(self._view, dtype, checked_overflow(overflow), copy, casting)
-        return self if result is self._view else wrap(result)
+        return self if result is self._view else as_packed(result)
 
     def view(self, dtype: DTypeLike | None = None) -> PackedArray:
         """The same bits as another packed dtype. The last axis absorbs a change of width.
@@ -278,11 +278,12 @@ class PackedArray(Methods):
         >>> pk.asarray([0xF8], pk.uint8).view(pk.int4)
         PackedArray([-8, -1], dtype=int4)
         """
-        return wrap(_layout.retyped(self._view, element_of(self.dtype if dtype is None else dtype)))
+        return as_packed(_layout.retyped(self._view, element_of(self.dtype if dtype is None else dtype)))
 
     def copy(self, order: Any = "C") -> PackedArray:
         """A new array of the same values, with no gaps, in C order or with "F" in Fortran order."""
-        return dispatch.call(_COPY, self) if order == "C" else wrap(conversion.copy(self._view, order))
+        copied: PackedArray = dispatch.call(_COPY, self) if order == "C" else wrap(conversion.copy(self._view, order))
+        return copied
 
     def fill(self, value: Any) -> None:
         """Set every element to one value."""
@@ -293,21 +294,22 @@ class PackedArray(Methods):
         """As `numpy.reshape`: a view where that is possible, and otherwise a packed copy."""
         lengths = shape[0] if len(shape) == 1 else shape
         if order == "C" and copy is None and type(lengths) in (tuple, int):
-            return dispatch.call(_RESHAPE, self, lengths)
-        return wrap(manipulation.reshape(self._view, lengths, order, copy))
+            reshaped: PackedArray = dispatch.call(_RESHAPE, self, lengths)
+            return reshaped
+        return as_packed(manipulation.reshape(self._view, lengths, order, copy))
 
     def transpose(self, *axes: Any) -> PackedArray:
         """A view with the axes in another order."""
-        return wrap(_layout.rearranged(self._view, np.ndarray.transpose, *axes)) if axes else self.T
+        return as_packed(_layout.rearranged(self._view, np.ndarray.transpose, *axes)) if axes else self.T
 
     def flatten(self, order: Any = "C") -> PackedArray:
         """A 1-D packed copy."""
-        return wrap(manipulation.ravel(self._view, order, always_copy=True))
+        return as_packed(manipulation.ravel(self._view, order, always_copy=True))
 
     def to_device(self, device: str) -> PackedArray:
         """The array on "cpu" or "cuda": itself if it is there already, and otherwise a packed copy."""
         moved = transfer.to_device(self._view, _devices.named(device))
-        return self if moved is self._view else wrap(moved)
+        return self if moved is self._view else as_packed(moved)
 
     def __copy__(self) -> PackedArray:
         return self.copy()
@@ -334,8 +336,9 @@ class PackedArray(Methods):
 
 
 Holder._public = PackedArray
+as_packed: Callable[[View], PackedArray] = wrap
 
 
 def _unpickle(words: NDArray[np.uint32], dtype: str, shape: Shape, device: str) -> PackedArray:
     view = buffers.over_buffer(words, element_of(dtype), shape)
-    return wrap(transfer.to_device(view if view.writeable else transfer.copy(view), _devices.named(device)))
+    return as_packed(transfer.to_device(view if view.writeable else transfer.copy(view), _devices.named(device)))

@@ -12,14 +12,16 @@ from packedarray_kernels.core.element import Element, narrowest
 from packedarray_kernels.core.layout import WORD_BITS
 
 from . import _devices, _dtypes
-from ._array import PackedArray
+from ._array import PackedArray, as_packed
 from ._dtypes import BY_ELEMENT, DType, DTypeLike, element_of, promote
 from ._layout import ShapeLike, checked_shape
 from ._named_dtypes import bool_, int4
 from ._operations import buffers
 from ._planning import transfer
-from ._planning.operands import Array, as_array, checked_choice, checked_overflow, dtype_of, unwrap, wrap
+from ._planning.operands import Array, as_array, checked_choice, checked_overflow, dtype_of, unwrap
 from ._planning.values import extremes, fit_number
+
+_MAPPING_MODES: tuple[Literal["r", "r+", "c", "w+"], ...] = ("r", "r+", "c", "w+")
 
 
 def _own_element(source: Array) -> Element:
@@ -58,9 +60,9 @@ def asarray(
     source, policy = as_array(x), checked_overflow(overflow)
     element = _own_element(source) if dtype is None else element_of(dtype)
     if isinstance(source, View) and source.form.packed and source.element is element:
-        packed = x if isinstance(x, PackedArray) else wrap(source)
+        packed = x if isinstance(x, PackedArray) else as_packed(source)
     else:
-        packed = wrap(transfer.pack(source, element, policy))
+        packed = as_packed(transfer.pack(source, element, policy))
     return packed if device is None else packed.to_device(device)
 
 
@@ -73,7 +75,7 @@ def full(shape: ShapeLike, fill_value: Any, dtype: DTypeLike = int4, *, device: 
     PackedArray([-2, -2, -2], dtype=int2)
     """
     form = _devices.named(device).form(element_of(dtype))
-    return wrap(transfer.full(checked_shape(shape, form.element.bits), unwrap(fill_value), form))
+    return as_packed(transfer.full(checked_shape(shape, form.element.bits), unwrap(fill_value), form))
 
 
 def zeros(shape: ShapeLike, dtype: DTypeLike = int4, *, device: str = "cpu") -> PackedArray:
@@ -181,7 +183,7 @@ def frombuffer(
     >>> pk.frombuffer(bytes([0x21, 0xF8]), pk.int4)
     PackedArray([ 1,  2, -8, -1], dtype=int4)
     """
-    return wrap(buffers.over_buffer(buffer, element_of(dtype), shape, offset, bit_offset, bit_strides, row_align))
+    return as_packed(buffers.over_buffer(buffer, element_of(dtype), shape, offset, bit_offset, bit_strides, row_align))
 
 
 def frombytes(
@@ -202,7 +204,7 @@ def frombytes(
     >>> pk.frombytes(bytes([0x12, 0x34, 0x56]), pk.uint12, bitorder="big").tolist() == [0x123, 0x456]
     True
     """
-    return wrap(buffers.from_bytes(data, element_of(dtype), shape, offset, row_align, bitorder))
+    return as_packed(buffers.from_bytes(data, element_of(dtype), shape, offset, row_align, bitorder))
 
 
 def memmap(
@@ -227,7 +229,7 @@ def memmap(
     >>> pk.memmap("counts.bin", pk.uint4, offset=2)
     PackedArray([9, 9], dtype=uint4)
     """
-    access = checked_choice("mode", mode, ("r", "r+", "c", "w+"))
+    access = checked_choice("mode", mode, _MAPPING_MODES)
     layout = element_of(dtype), shape, offset, bit_offset, bit_strides, row_align
     size = buffers.bytes_needed(*layout) if access == "w+" else os.path.getsize(path)
     if size:
@@ -235,7 +237,7 @@ def memmap(
     else:  # No system maps an empty file.
         with open(path, "wb" if access == "w+" else "rb"):
             data = b"" if access == "r" else bytearray()  # type: ignore[assignment]
-    return wrap(buffers.over_buffer(data, *layout))
+    return as_packed(buffers.over_buffer(data, *layout))
 
 
 def _within_a_word(element: Element, what: str) -> DType:

@@ -10,7 +10,7 @@ from ._array import PackedArray
 from ._operations import conversion, counting, linalg
 from ._operations import scatter as indexed
 from ._planning import transfer
-from ._planning.operands import adopt, checked_choice, checked_overflow, packed_view, unwrap
+from ._planning.operands import checked_choice, checked_overflow, packed_view, unwrap
 
 _MODES = ("raise", "drop")
 
@@ -117,7 +117,7 @@ def lookup(table: Any, a: PackedArray, *, out: Any = None) -> Any:
     >>> pk.lookup(np.array([0.0, 0.5, 1.0, np.nan]), pk.asarray([2, 3, 1], pk.uint2))
     array([1. , nan, 0.5])
     """
-    return conversion.lookup(adopt(table), packed_view("a", a), out)
+    return conversion.lookup(table, packed_view("a", a), out)
 
 
 def matmul(a: Any, x: Any, *, scales: Any = None, zero_points: Any = None) -> Any:

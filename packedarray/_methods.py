@@ -112,21 +112,21 @@ class Methods(Holder):
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
 
-    def __divmod__(self, other: Any) -> Any:
+    def __divmod__(self: Any, other: Any) -> Any:
         return NotImplemented if _defers(other) else np.divmod(self, other)
 
-    def __rdivmod__(self, other: Any) -> Any:
+    def __rdivmod__(self: Any, other: Any) -> Any:
         return np.divmod(other, self)
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self: Any, other: Any) -> Any:
         if type(other) is np.ndarray:
             return linalg.matmul(self._view, other)
         return NotImplemented if _defers(other) else np.matmul(self, other)
 
-    def __rmatmul__(self, other: Any) -> Any:
+    def __rmatmul__(self: Any, other: Any) -> Any:
         return np.matmul(other, self)
 
-    def __imatmul__(self, other: Any) -> Any:
+    def __imatmul__(self: Any, other: Any) -> Any:
         return np.matmul(self, other, out=(self,))
 
     all = _method(np.all, reductions.all_of)

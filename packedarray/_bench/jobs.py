@@ -161,6 +161,14 @@ def reduction(name: str, w: Workload) -> Job:
     return Job(name, lambda: getattr(np, name)(w.a), lambda: getattr(w.xp, name)(w.x))
 
 
+def extreme(name: str, w: Workload) -> Job:
+    """A search stops at the end of the dtype's range. The values are kept short of it, so that all are read."""
+    if w.dtype.kind == "b":
+        return reduction(name, w)
+    low, high = w.dtype.min + (name == "min"), w.dtype.max - (name == "max")
+    return reduction(name, Workload(_on_host(w.x).clip(low, high), w.dtype, w.device))
+
+
 def _bincount(w: Workload) -> Job:
     # NumPy counts from zero, so it is given each value's distance from the least.
     ranks = (w.x - w.x.dtype.type(w.dtype.min)).view(f"u{w.x.itemsize}") if w.dtype.min else w.x
@@ -196,7 +204,7 @@ JOBS: dict[str, Callable[[Workload], Job]] = {
     "and": functools.partial(elementwise, "bitwise_and"),
     "compare": _compare,
     "sum": functools.partial(reduction, "sum"),
-    "max": functools.partial(reduction, "max"),
+    "max": functools.partial(extreme, "max"),
     "count_nonzero": functools.partial(reduction, "count_nonzero"),
     "bincount": _bincount,
     "transpose": _transpose,

@@ -18,6 +18,8 @@ from . import archive, manifest
 from .archive import ALIGNMENT, BadFile, Member, damaged
 from .manifest import Entry
 
+_MAPPING_MODES: tuple[Literal["r", "c"], ...] = ("r", "c")
+
 
 @contextlib.contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[io.BufferedReader, int, list[tuple[Entry, Member]]]]:
@@ -73,7 +75,7 @@ def load(path: str | os.PathLike[str], *, mmap_mode: Literal["r", "c"] | None = 
             f"mmap_mode {mmap_mode!r} would leave the file with wrong checksums: use 'c' and save again, "
             "or keep the array in a raw file with pk.memmap"
         )
-    mode = None if mmap_mode is None else checked_choice("mmap_mode", mmap_mode, ("r", "c"))
+    mode = None if mmap_mode is None else checked_choice("mmap_mode", mmap_mode, _MAPPING_MODES)
     arrays = {}
     with _opened(path) as (file, _, contents):
         mapped = None if mode is None else np.asarray(np.memmap(file, np.uint8, mode))

@@ -13,13 +13,12 @@ from packedarray_kernels.core.layout import Region
 from packedarray_kernels.core.programs import Plan, Store
 from packedarray_kernels.core.views import crop, is_dense
 
-from .._devices import is_device_array, view_of
 from .._dtypes import BY_ELEMENT, ResultType, as_result_type, numpy_dtype, unpacked_type
 from .._layout import transposed
 from .._planning import blocks, transfer
 from .._planning.blocks import Grid, Scratch
 from .._planning.cache import plan, required
-from .._planning.operands import dtype_of
+from .._planning.operands import adopt_in_place, dtype_of
 from .._planning.values import extremes
 
 _MOST_TABLE_BITS = 16  # A kernel takes a table with an entry for every code.
@@ -80,12 +79,8 @@ def _looking_up(form: Form, entry_bytes: int) -> Plan:
 
 def lookup(table: Any, view: View, out: Ordinary = None) -> Ordinary:
     """``table[view]``. Negative values count from the end, and bools are 0 and 1."""
-    if isinstance(table, View) or is_device_array(table):
-        source = view_of(table)
-        table = source.device.download(transfer.unpack(source if source.form.packed else _as_bits(source))).view(
-            dtype_of(source)
-        )
-    table, element, device = np.asarray(table), view.element, view.device
+    table = transfer.downloaded(table) if isinstance(table := adopt_in_place(table), View) else np.asarray(table)
+    element, device = view.element, view.device
     if table.ndim == 0:
         raise ValueError("the table needs an axis to look values up along")
     if view.size and (element.max >= len(table) or element.min < -len(table)):
@@ -116,7 +111,3 @@ def lookup(table: Any, view: View, out: Ordinary = None) -> Ordinary:
 
     blocks.for_each(Grid(view.shape, blocks.budget() // (_INDEX_COST + table[:1].nbytes)), work)
     return out
-
-
-def _as_bits(view: View) -> View:
-    return view.with_element(Element("u", view.element.bits))

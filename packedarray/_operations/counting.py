@@ -25,7 +25,7 @@ from . import elementwise, reductions
 MAX_COUNTED_BITS = 16
 _INT64 = np.dtype(np.int64)
 # Blocks, in elements, whose packed copies or 64-bit results take a few megabytes.
-_TILE, _TILE_ROWS, _COMPARED_BLOCK, _RESULT_BLOCK = 1 << 22, 2048, 1 << 25, 1 << 18
+_TILE, _TILE_ROWS, _COMPARED_BLOCK, _RESULT_BLOCK, _MOST_REPACKED = 1 << 22, 2048, 1 << 25, 1 << 18, 1 << 20
 
 
 def is_countable(element: Element) -> bool:
@@ -66,7 +66,8 @@ def _comparing(name: str, axes: int | None, *kinds: Kind) -> Plan | None:
     device = common_device(*kinds)
     a, b = (array_leaf(slot, kind, device) for slot, kind in enumerate(kinds))
     dtype = _INT64 if name == "add" else np.dtype(np.bool_)
-    return a and b and compiled(device, Reduce(name, expression.apply("not_equal", a, b), dtype, axes), lambda *_: None)
+    program = Reduce(name, expression.apply("not_equal", a, b), dtype, axes) if a and b else None
+    return compiled(device, program, lambda *_: None)
 
 
 def hamming(a: object, b: object) -> Any:
@@ -88,9 +89,9 @@ def hamming(a: object, b: object) -> Any:
 def _alike(x: object, other: object) -> Array:
     """A small ordinary array in the other operand's packed type, if that holds it, so that whole words compare."""
     array = as_typed(x)
-    if isinstance(other, View) and isinstance(array, np.ndarray) and 0 < array.size <= _TILE // 4:
-        if surely_within(array, other.element.min, other.element.max):
-            return transfer.to_device(transfer.pack(array, other.element), other.device)
+    is_small = isinstance(array, np.ndarray) and 0 < array.size <= _MOST_REPACKED
+    if isinstance(other, View) and is_small and surely_within(array, other.element.min, other.element.max):
+        return transfer.to_device(transfer.pack(array, other.element), other.device)
     return array
 
 

@@ -24,24 +24,25 @@ from packedarray_kernels.core.operations import OPERATIONS
 from packedarray_kernels.core.programs import Operands, Plan, Refusal, Store
 
 from .. import _layout
-from .._devices import CPU, allocate, is_device_array
+from .._devices import CPU, allocate
 from .._dtypes import ResultType, as_result_type, promote, unpacked_type
 from .._planning import blocks, dispatch, transfer
 from .._planning.blocks import Grid, Scratch
-from .._planning.cache import Kind, common_device, compiled, kind_of, no_kernel, plan
+from .._planning.cache import Kind, common_device, compiled, kind_of, plan
 from .._planning.operands import (
     WEAK_TYPES,
     Array,
+    adopt_in_place,
     array_leaf,
     as_mask,
     as_operand,
     as_typed,
     broadcast,
     check_outs,
-    element_of_kind,
     joint_shape,
     part,
     probe_for,
+    readable_element,
 )
 from .._planning.values import check_values, fit_block, fit_cost, fit_number
 
@@ -263,7 +264,7 @@ def _leaves(
             # Taking it in the arrays' own type keeps the lanes narrow. One that this cannot hold is refused.
             wide = not typed or (all(e.boolean for e in typed) and function not in COMPARISONS)
             leaves.append(expression.scalar(slot, Element("i", 64) if wide else common_element(*typed)))
-        elif device.is_host and (element := element_of_kind(np.dtype(kind))):
+        elif element := readable_element(np.dtype(kind), device):
             leaves.append(expression.scalar(slot, element))
         else:
             return None
@@ -273,7 +274,7 @@ def _leaves(
 def _program(job: _Job, kinds: Sequence[Kind], device: Device) -> Store | None:
     name, wanted = _operation_name(job.function), job.types[0]
     inputs, outs = kinds[: job.input_count], kinds[job.input_count + job.masked :]
-    result = wanted if isinstance(wanted, Element) else element_of_kind(wanted) if device.is_host else None
+    result = wanted if isinstance(wanted, Element) else readable_element(wanted, device)
     if name is None or result is None or result.kind == "f" or job.options.keys() - _COMPILED_OPTIONS:
         return None
     if not (leaves := _leaves(job.function, inputs, device, None if job.options.get("dtype") is None else result)):
@@ -312,6 +313,7 @@ def _plan(function: Function, settings: tuple[tuple[str, Any], ...], masked: boo
     job = _Job(function, options, types, numpy_types, input_count, masked, checked, limits)
 
     def refused(reason: Refusal, operands: Operands) -> Any:
+        assert program and run
         values, _, (out,) = job.split(operands)
         check_outs(out)
         _layout.checked_shape(joint_shape(operands, [out]), 1 if out is not None else program.value.element.bits)
@@ -321,10 +323,11 @@ def _plan(function: Function, settings: tuple[tuple[str, Any], ...], masked: boo
             return _compare_with_outsider(function, settings, masked, operands)
         return job(operands)
 
-    if (program := _program(job, kinds, device)) and (run := compiled(device, program, refused)):
+    program = _program(job, kinds, device)
+    run: Plan | None = compiled(device, program, refused)
+    if run:
         return run
-    if not device.is_host:
-        no_kernel("this operation, on these types,", device)
+    blocks.require_host("this operation, on these types,", device)
     return job if masked or len(types) > 1 else job.at_once(kinds)
 
 
@@ -337,7 +340,7 @@ def _compare_with_outsider(ufunc: Function, settings: Hashable, masked: bool, op
 
 
 def calling(function: Function, *kinds: Kind) -> Plan:
-    """Plans a call with no options. The plan gives NotImplemented if an operand has to be converted, or asked, first."""
+    """Plans a call with no options. It gives NotImplemented for an operand that is not `is_plain`."""
     usable = all(map(is_plain, kinds)) and not any(
         isinstance(out, type) for out in kinds[getattr(function, "nin", 3) :]
     )
@@ -382,7 +385,8 @@ def outer(ufunc: np.ufunc, a: object, b: object, **options: Any) -> Any:
 
 def where(condition: object, x: object, y: object) -> Any:
     if (result := dispatch.call((calling, _where), condition, x, y)) is NotImplemented:
-        condition = transfer.pack(condition, BOOL) if is_device_array(condition) else condition
+        if isinstance(condition := adopt_in_place(condition), View) and not condition.form.packed:
+            condition = transfer.pack(condition, BOOL)
         result = dispatch.call((_plan, _where, (), False), *map(as_operand, (condition, x, y)))
     return result
 

@@ -21,7 +21,7 @@ from .. import _layout
 from .._devices import allocate
 from .._planning import dispatch, transfer
 from .._planning.cache import Kind, compiled, kind_of, plan, required
-from .._planning.operands import Array, array_leaf, part, require_writeable, unwrap
+from .._planning.operands import Array, array_leaf, dtype_of, part, require_writeable, unwrap
 from . import selection
 from .selection import Selection, is_array, on_one_axis, parse, select, where_true
 
@@ -113,10 +113,9 @@ def get(view: View, key: object) -> Any:
 
 def take_along(view: View, indices: Array, axis: int) -> View:
     """``view[:, ..., indices]``, for integers."""
-    result: View | None = None
-    if type(indices) is np.ndarray and indices.dtype == np.int64 and view.form.device.is_host:
-        result = plan(_taking, axis, view.form)((view, indices))
-    return result or _take(Selection(view, axis, [selection.beside(view, indices)], [axis]))
+    indices = selection.beside(view, indices)
+    result = plan(_taking, axis, view.form)((view, indices)) if dtype_of(indices) == np.int64 else None
+    return result or _take(Selection(view, axis, [indices], [axis]))
 
 
 def _take(chosen: Selection) -> View:
@@ -136,13 +135,13 @@ def _putting(axis: int, values: Kind, form: Form, refused: Any = _declined) -> P
     if isinstance(values, Form) and values.device is not form.device:
         return None
     value = transfer.stored_value(values, form.element, "raise", form.device)
-    return value and compiled(form.device, Store(value, "given", axis=axis), refused)
+    return compiled(form.device, Store(value, "given", axis=axis), refused) if value else None
 
 
 def _filling(values: Kind, mask: Kind, form: Form) -> Plan | None:
     """``(one value, mask, view)`` gives the view. This needs no indices."""
     program = transfer.assignment_program(values, form, "raise", mask) if isinstance(values, type) else None
-    return program and form.device.compile(program, _declined)
+    return compiled(form.device, program, _declined)
 
 
 def _putting_by(values: Kind, form: Form, *items: Kind) -> Plan:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ def _transposed(matrix: Array) -> Any:
     return _layout.transposed(matrix) if isinstance(matrix, View) else matrix.T
 
 
-def _result_dtype(a: Array, b: Array, tables: list[Array]) -> np.dtype[Any]:
+def _result_dtype(a: Array, b: Array, tables: Sequence[object]) -> np.dtype[Any]:
     probes = [probe(x) for x in (a, b)]
     dtype = np.result_type(np.asarray(np.matmul(*probes)), *(probe(table) for table in tables))
     if dtype.kind in "iu" or (tables and dtype.kind == "b"):

@@ -22,7 +22,7 @@ from .._dtypes import ResultType, as_result_type, unpacked_type
 from .._layout import ShapeLike, transposed
 from .._planning import blocks, dispatch, transfer
 from .._planning.blocks import Grid
-from .._planning.cache import Kind, common_device, kind_of, no_kernel, plan
+from .._planning.cache import Kind, common_device, kind_of, plan
 from .._planning.operands import Array, as_typed, broadcast, check_outs, part, probe, probe_for
 from .._planning.values import extremes
 from . import elementwise, indexing, reductions, selection
@@ -80,16 +80,18 @@ def as_sequence(arrays: Any) -> list[Array]:
 def _joining(kinds: frozenset[Kind], out: Kind, asked: ResultType | None, casting: Any) -> Form | np.dtype[Any]:
     """Plans the type of a concatenation: the form of a packed one, or the dtype of an ordinary one."""
     device, numpy_asked = common_device(*kinds, out), asked if asked is None else unpacked_type(asked)
-    numpy_type = np.concatenate(
-        list(map(probe_for, kinds)), 0, probe_for(out), dtype=numpy_asked, casting=casting
-    ).dtype
+    probes = list(map(probe_for, kinds))
+    numpy_type: np.dtype[Any] = np.concatenate(probes, 0, probe_for(out), dtype=numpy_asked, casting=casting).dtype
     for kind in kinds:
         if isinstance(asked, Element) and isinstance(kind, Form):
             check_casting(kind.element, asked, casting)
     wanted = elementwise.packed_type(list(kinds), numpy_type) if asked is None else asked
-    if isinstance(out, Form) or (isinstance(wanted, Element) and not isinstance(out, np.dtype)):
-        return out if isinstance(out, Form) else device.form(wanted)
-    return numpy_type if device.is_host else no_kernel("concatenation into an ordinary array", device)
+    if isinstance(out, Form):
+        return out
+    if isinstance(wanted, Element) and not isinstance(out, np.dtype):
+        return device.form(wanted)
+    blocks.require_host("concatenation into an ordinary array", device)
+    return numpy_type
 
 
 def _joined_shape(pieces: list[Array], axis: Any) -> tuple[Shape, int]:
@@ -248,7 +250,8 @@ def roll(view: View, shift: Any, axis: Any = None) -> View:
 
 def tile(view: View, reps: ShapeLike) -> View:
     counts = _layout.as_integers(reps)
-    spread, shape = _layout.basic_index(view, (None,) * (len(counts) - len(view.shape))), ()
+    spread = _layout.basic_index(view, (None,) * (len(counts) - len(view.shape)))
+    shape: Shape = ()
     for axis, count in enumerate((1,) * (len(view.shape) - len(counts)) + counts):
         shape += (count * spread.shape[2 * axis],)
         spread = _layout.with_axis(spread, 2 * axis, *_layout.checked_shape(count, 1))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from packedarray_kernels.core.device import View
 
+from .._devices import CPU
 from .._dtypes import BY_ELEMENT
 from .._planning import transfer
 from . import indexing
@@ -40,11 +41,9 @@ def as_repr(view: View) -> str:
     prefix = "PackedArray("
     details = [f"shape={view.shape}"] if _is_summarised(view) or (view.size == 0 and view.ndim > 1) else []
     details.append(f"dtype={BY_ELEMENT[view.element].name}")
-    if not view.device.is_host:
+    if view.device is not CPU:
         details.append(f"device={view.device.name!r}")
-    text, suffix = (
-        prefix + _format(view, separator=", ", prefix=prefix, suffix=",") + ",",
-        ", ".join(details) + ")",
-    )
+    text = prefix + _format(view, separator=", ", prefix=prefix, suffix=",") + ","
+    suffix = ", ".join(details) + ")"
     fits = len(text.rsplit("\n", 1)[-1]) + 1 + len(suffix) <= np.get_printoptions()["linewidth"]
     return text + (" " if fits else "\n" + " " * len(prefix)) + suffix

@@ -70,11 +70,8 @@ def _reducing(
     """With ``counts``, it is each element's truth that is reduced. With no ``ndim``, any view is reduced whole."""
     element, working = form.element, asked if asked is None else unpacked_type(asked)
     with np.errstate(all="ignore"):  # One element shows NumPy's type and errors.
-        dtype = np.asarray(
-            ufunc.reduce(
-                np.zeros((1,) * (1 if ndim is None else ndim), numpy_dtype(element)), axis, working, keepdims=True
-            )
-        ).dtype
+        sample = np.zeros((1,) * (1 if ndim is None else ndim), numpy_dtype(element))
+        dtype = np.asarray(ufunc.reduce(sample, axis, working, keepdims=True)).dtype
     axes = None if ndim is None else checked_axes(axis, ndim)
 
     def refused(reason: Refusal, operands: Operands) -> Any:
@@ -86,7 +83,7 @@ def _reducing(
         return by_results(view, last, dtype, False, lambda region: np.asarray(run((crop(view, region),))), limit)
 
     program = _program(ufunc, element, dtype, counts, None if axes is None else len(axes))
-    run = (program and compiled(form.device, program, refused)) or functools.partial(refused, Refusal.EMPTY)
+    run = compiled(form.device, program, refused) or functools.partial(refused, Refusal.EMPTY)
     if program and dtype == np.float64:  # A kernel's sum is exact only while it fits 64 bits.
         exact, longest = run, 1 << 63 - element.bits
         run = lambda given: exact(given) if given[0].size < longest else refused(Refusal.EMPTY, given)  # noqa: E731
@@ -96,15 +93,12 @@ def _reducing(
 
 # What NumPy's functions of these names are, given an array and nothing else.
 OF_ALL: dict[Callable[..., Any], Request] = {
-    function: (_reducing, ufunc, dtype, function is np.count_nonzero, None, None, False)
-    for function, ufunc, dtype in [
-        (np.sum, np.add, None),
-        (np.count_nonzero, np.add, _INTP),
-        (np.min, np.minimum, None),
-        (np.max, np.maximum, None),
-        (np.any, np.logical_or, _BOOL),
-        (np.all, np.logical_and, _BOOL),
-    ]
+    np.sum: (_reducing, np.add, None, False, None, None, False),
+    np.count_nonzero: (_reducing, np.add, _INTP, True, None, None, False),
+    np.min: (_reducing, np.minimum, None, False, None, None, False),
+    np.max: (_reducing, np.maximum, None, False, None, None, False),
+    np.any: (_reducing, np.logical_or, _BOOL, False, None, None, False),
+    np.all: (_reducing, np.logical_and, _BOOL, False, None, None, False),
 }
 
 

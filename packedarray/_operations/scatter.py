@@ -18,7 +18,7 @@ from .._dtypes import numpy_dtype
 from .._planning import blocks, transfer
 from .._planning.blocks import Grid
 from .._planning.cache import plan, required
-from .._planning.operands import Array, dtype_of, element_of_kind, part, require_writeable
+from .._planning.operands import Array, array_leaf, dtype_of, part, require_writeable
 from .selection import as_indices, beside, check_indices, is_mask
 
 _BLOCK = 1 << 18  # Lists that a kernel cannot take as they are go this many at a time: 2 MiB of indices.
@@ -38,12 +38,12 @@ def _flat_indices(view: View, indices: object, mode: str) -> Array:
         raise TypeError("indices must be integers, not bools: to use a mask, write a[mask]")
     if mode == "raise":
         check_indices(array, view.size)
-    return array
+    return transfer.within_reach(array, view)
 
 
 def _as_list(array: Array, device: Device) -> View | None:
     """An array as one strided run of machine integers on a device, if it is one."""
-    if isinstance(array, np.ndarray) and not (device.is_host and element_of_kind(array.dtype)):
+    if isinstance(array, np.ndarray) and not array_leaf(0, array.dtype, device):
         return None
     view = view_of(array)
     if view.form.packed or view.form.element.kind == "f":
@@ -55,7 +55,7 @@ def _listed(array: Array, view: View) -> View:
     """The same, copied if need be."""
     if (found := _as_list(array, view.device)) is None:
         if isinstance(array, View):
-            copied = transfer.unpack(transfer.to_device(array, view.device) if array.device.is_host else array)
+            copied = transfer.unpack(transfer.within_reach(array, view))
         else:
             copied = beside(view, np.ascontiguousarray(array))
         found = view_of(copied)
@@ -68,8 +68,6 @@ def _regions(view: View, index: Array) -> Iterator[Region]:
 
 def gather(view: View, indices: object, out: Ordinary = None, mode: str = "raise") -> Ordinary:
     index, device, own = _flat_indices(view, indices, mode), view.form.device, numpy_dtype(view.form.element)
-    if isinstance(index, View) and device.is_host:
-        beside(view, index)
     if out is None:
         target = transfer.as_target(out := device.allocate_ordinary(index.shape, own))
     else:
@@ -96,8 +94,6 @@ def gather(view: View, indices: object, out: Ordinary = None, mode: str = "raise
 def scatter(view: View, indices: object, values: object, store: StoreMode, overflow: Overflow, mode: str) -> None:
     require_writeable(view)
     index = transfer.apart_from(view, _flat_indices(view, indices, mode))
-    if isinstance(index, View) and view.device.is_host:
-        beside(view, index)
     source = transfer.as_stored(values, view.element, overflow, view.device)
     store_checked(view, index, transfer.checked_values(view, source, index.shape, overflow), overflow, store)
 

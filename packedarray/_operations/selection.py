@@ -18,11 +18,11 @@ from packedarray_kernels.core.programs import Plan, Store
 from packedarray_kernels.core.views import crop, permute
 
 from .. import _layout
-from .._devices import is_device_array, view_of
+from .._devices import view_of
 from .._planning import blocks, transfer
 from .._planning.blocks import Grid
 from .._planning.cache import Kind, common_device, kind_of, plan, required
-from .._planning.operands import Array, adopt, array_leaf, broadcast, dtype_of, part
+from .._planning.operands import Array, adopt_in_place, array_leaf, broadcast, dtype_of, part
 from .._planning.values import extremes, surely_within
 from .searching import count_true, flat_nonzero
 
@@ -32,8 +32,8 @@ _BLOCK_BITS = 1 << 25  # The most that a block of indices may select, where ther
 
 def as_indices(indices: object) -> Array:
     """A view or NumPy array of integers or bools."""
-    given = adopt(indices)
-    array = view_of(given) if isinstance(given, View) or is_device_array(given) else np.asarray(given)
+    given = adopt_in_place(indices)
+    array = given if isinstance(given, View) else np.asarray(given)
     if isinstance(array, np.ndarray) and array.dtype.kind in "fO" and not isinstance(given, np.ndarray):
         array = _huge_or_empty(given, array)
     if dtype_of(array).kind not in "iub":

@@ -36,7 +36,7 @@ _ALIGNMENT = 64
 def require_host(what: str, *operands: object) -> None:
     """NumPy is to work on these, which it can only if they are in the host's memory."""
     for operand in operands:
-        if not (device := device_of(operand)).is_host:
+        if not (device := operand if isinstance(operand, Device) else device_of(operand)).is_host:
             no_kernel(what, device)
 
 
@@ -127,8 +127,7 @@ def for_each(
 
 
 def unpacking(form: Form, target: Any) -> Plan:
-    if not form.device.is_host:
-        no_kernel("this operation, on these types,", form.device)
+    require_host("this operation, on these types,", form.device)
     value = expression.convert(expression.array(0, form.element), form.element.unpacked)
     return required("unpacking", form.device, Store(value, target))
 

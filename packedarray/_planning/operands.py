@@ -84,11 +84,15 @@ def adopt(x: object) -> Any:
     return x
 
 
+def adopt_in_place(x: object) -> Any:
+    """As `adopt`, and an ordinary array that NumPy cannot read, as it is on a device, becomes a view too."""
+    return view_of(x) if is_device_array(x := adopt(x)) else x
+
+
 def as_array(x: object) -> Array:
-    """Values to store: a view, which is of an ordinary array if that is on a device, or real numbers on the host."""
-    x = adopt(x)
-    if isinstance(x, View) or is_device_array(x):
-        return view_of(x)
+    """Values to store: a view, or real numbers on the host."""
+    if isinstance(x := adopt_in_place(x), View):
+        return x
     array = np.asarray(x)
     # NumPy makes floats of a list of integers that neither int64 nor uint64 holds, and floats lose low bits.
     if array.dtype.kind == "f" and isinstance(x, list | tuple) and (abs(array) >= 2.0**53).any():
@@ -155,10 +159,14 @@ def element_of_kind(kind: Kind) -> Element | None:
     return None
 
 
+def readable_element(kind: Kind, device: Device) -> Element | None:
+    """The same, if a device can read such an array as it is."""
+    return element_of_kind(kind) if device.is_host or isinstance(kind, Form) else None
+
+
 def array_leaf(slot: int, kind: Kind, device: Device) -> Expression | None:
-    """The node for an array that a device can read as it is."""
-    element = element_of_kind(kind)
-    return expression.array(slot, element) if element and (device.is_host or isinstance(kind, Form)) else None
+    element = readable_element(kind, device)
+    return expression.array(slot, element) if element else None
 
 
 def part(array: Array, region: Region) -> Any:

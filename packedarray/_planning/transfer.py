@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from packedarray_kernels.core import expression
+from packedarray_kernels.core import expression, views
 from packedarray_kernels.core.device import Device, Form, Ordinary, View
 from packedarray_kernels.core.element import Element, Overflow
 from packedarray_kernels.core.expression import Expression
@@ -33,13 +34,15 @@ from .operands import (
 )
 from .values import check_values, fit_block, fit_cost, fit_number
 
+_Array = TypeVar("_Array", bound=Array)
+
 
 def apart_from(target: Array, source: Any, *, may_be_same: bool = False) -> Any:
     """``source``, or a copy if it is an array that writing ``target`` could change."""
     if not isinstance(source, View | np.ndarray):
         return source
-    storage = [x.data if isinstance(x, View) else x for x in (target, source)]
-    if type(storage[0]) is type(storage[1]) is np.ndarray and not np.may_share_memory(*storage):
+    written, read = (x.data if isinstance(x, View) else x for x in (target, source))
+    if type(written) is type(read) is np.ndarray and not np.may_share_memory(written, read):
         return source
     have, want = view_of(source), view_of(target)
     if not may_overlap(want, have) or (may_be_same and same_elements(want, have)):
@@ -51,7 +54,7 @@ def apart_from(target: Array, source: Any, *, may_be_same: bool = False) -> Any:
 def stored_value(source: Kind, element: Element, overflow: Overflow, device: Device) -> Expression | None:
     """Operand 0 as a target's element, if a kernel can take an operand of this kind."""
     if isinstance(source, type):
-        is_integer = issubclass(source, int | np.integer) and source is not np.timedelta64
+        is_integer = issubclass(source, int | np.integer) and not issubclass(source, np.timedelta64)
         return expression.scalar(0, element) if is_integer and element.kind != "f" else None
     leaf = array_leaf(0, source, device)
     return leaf and expression.convert(leaf, element, overflow)
@@ -68,7 +71,7 @@ def as_stored(values: object, element: Element, overflow: Overflow, device: Devi
         return fit_number(source.item(), element, overflow)
     if device.is_host and source.dtype.kind in "biu" and element_of_kind(source.dtype):
         return source
-    return broadcast(to_device(pack(distinct(source), element, overflow), device), source.shape)
+    return views.broadcast(to_device(pack(distinct(source), element, overflow), device), source.shape)
 
 
 def checked_values(target: View, source: Array | int, shape: Shape, overflow: Overflow) -> Array | int:
@@ -107,7 +110,7 @@ def assignment_program(source: Kind, target: Kind, overflow: Overflow, mask: Kin
 
 def assignment(overflow: Overflow, source: Kind, *others: Kind) -> Plan:
     """The operands are the values, any mask, and the target."""
-    mask, target = others if len(others) == 2 else (None, *others)
+    mask, target = others[0] if len(others) == 2 else None, others[-1]
     device, element = common_device(source, target, target if mask is None else mask), element_of_kind(target)
 
     def again(*operands: object) -> Any:
@@ -275,3 +278,18 @@ def to_device(view: View, device: Device) -> View:
 
 def to_host(view: View) -> View:
     return to_device(view, CPU)
+
+
+def within_reach(array: _Array, view: View) -> _Array | View:
+    """A packed array of the host's is copied to a view's device. Nothing is brought back from a device unasked."""
+    if isinstance(array, View) and array.device is not view.device:
+        moved = to_device(array, view.device) if array.device.is_host else array
+        common_device(moved.form, view.form)
+        return moved
+    return array
+
+
+def downloaded(view: View) -> NDArray[Any]:
+    """The values of a view on any device, packed or not, as a NumPy array."""
+    bits = view if view.form.packed else view.with_element(Element("u", view.element.bits))
+    return view.device.download(unpack(bits)).view(dtype_of(view))

@@ -92,7 +92,7 @@ class Settings(Bound):
         return cls.function(entry, (), table=table, **values)
 
 
-class Job(Record):
+class Work(Record):
     """What each piece of a call is given."""
 
     settings, walks = Slot(), Slot()
@@ -102,20 +102,20 @@ class Job(Record):
 
 
 @contextmanager
-def each_array(settings: Settings, job: Job, count: Value) -> Iterator[tuple[Value, Walk]]:
+def each_array(settings: Settings, work: Work, count: Value) -> Iterator[tuple[Value, Walk]]:
     """Loop over the arrays among the first ``count`` operands."""
     with settings.b.loop(0, count) as k, settings.b.when(settings.rule(k)[0].eq(ARRAY)):
-        yield k, job.walk(k)
+        yield k, work.walk(k)
 
 
 class Call:
     """Emits the start of an entry. ``joint`` gets the shape that the arrays broadcast to."""
 
-    def __init__(self, settings: Settings, job: Job, operands: Pointer) -> None:
+    def __init__(self, settings: Settings, work: Work, operands: Pointer) -> None:
         self.b = b = settings.b
-        self.settings, self.job, self.operands = settings, job, Object(operands)
-        job.settings, job.walks = settings.at.address, b.stack((settings.operand_count + 1) * Walk.BYTES).address
-        self.joint, self._order = job.walk(settings.operand_count), b.stack(8 * MAX_AXES)
+        self.settings, self.work, self.operands = settings, work, Object(operands)
+        work.settings, work.walks = settings.at.address, b.stack((settings.operand_count + 1) * Walk.BYTES).address
+        self.joint, self._order = work.walk(settings.operand_count), b.stack(8 * MAX_AXES)
         self._reason, self._refusing = b.variable(0), b.ir.append_basic_block("refusing")
         with b.ir.goto_block(self._refusing):
             b.ir.ret(
@@ -134,7 +134,7 @@ class Call:
         b = self.b
         with b.loop(0, self.operands.length) as place:
             k = place + (place >= absent).resize(64)
-            operand, walk, rule = self.operands[place], self.job.walk(k), self.settings.rule(k)
+            operand, walk, rule = self.operands[place], self.work.walk(k), self.settings.rule(k)
             with b.either(rule[0] < INTEGER) as (array, number):
                 with array:
                     walk.bits = rule[1]
@@ -152,7 +152,7 @@ class Call:
         """Find the joint shape of the first ``count`` operands, and give its size."""
         b, joint = self.b, self.joint
         joint.ndim = 0
-        with each_array(self.settings, self.job, count) as (_, walk):
+        with each_array(self.settings, self.work, count) as (_, walk):
             self.refuse_if(walk.ndim > MAX_AXES, Refusal.SHAPE)
             with b.loop(0, walk.ndim) as k:
                 length, known = walk.given_axis(k).length, (k < joint.ndim).select(joint.given_axis(k).length, 1)
@@ -187,13 +187,13 @@ class Call:
             order[place.value] = k
 
     def merge(self, count: Value, boundary: Value) -> None:
-        with each_array(self.settings, self.job, count) as (_, walk):
+        with each_array(self.settings, self.work, count) as (_, walk):
             walk.merge(self._order, self.joint, boundary)
 
     def most_pieces(self, count: Value, size: Value) -> Value:
         """Into how many pieces the work can be cut, each of which is worth a thread."""
         cost = self.b.variable(0)
-        with each_array(self.settings, self.job, count) as (_, walk):
+        with each_array(self.settings, self.work, count) as (_, walk):
             rows = size.like(_ROW_COST) // walk.axis(0).length
             cost.value += walk.bits + rows + walk.has_dense_rows.select(size.like(0), _ELEMENT_COST)
         return size // (self.settings.thread_bits // cost.value + 1)

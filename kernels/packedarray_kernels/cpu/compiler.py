@@ -139,9 +139,10 @@ def _compile_store(program: Store, refused: Refused, device: Device) -> Plan:
         own |= {"form": device.form(element), "dtype": np.dtype(np.uint32)}
     elif program.target == "ordinary":
         own["dtype"] = np.dtype(f"{element.kind}{element.bits // 8}")
-    bind = functools.partial(
-        _bind_store, rules=rules, source_count=source_count, target=_TARGETS[program.target], refused=refused, **own
-    )
+
+    def bind(step: Callable[[int], int], **more: int) -> Plan:
+        return _bind_store(step, rules, source_count, _TARGETS[program.target], refused, **own, **more)
+
     if value.name == "lookup":
         return _compile_lookup(value, bind)
     if (on_bits := expression.on_single_bits(value)) is not None:  # One compilation serves every width.

@@ -20,9 +20,9 @@ from .calls import (
     GROUP,
     PIECE_MULTIPLE,
     Call,
-    Job,
     Rule,
     Settings,
+    Work,
     each_array,
 )
 from .codec import OVERREAD
@@ -44,7 +44,7 @@ class FoldSettings(Settings):
     row is arbitrary. A row has ``bins`` 64-bit results, or with 0 one and no axis for it. It stops at ``settled``, if
     that is not ``identity``. With ``whole_rows`` it is never shared between threads.
 
-    More than ``most_results``, or columns of ``most_across`` elements, are refused. Python functions finish the job:
+    More than ``most_results``, or columns of ``most_across`` elements, are refused. Python functions finish the work:
     ``as_scalar`` of an integer, ``as_array`` of the results, or ``combine`` of each thread's along a first axis.
     """
 
@@ -53,7 +53,7 @@ class FoldSettings(Settings):
     int64, as_scalar, as_array, combine = Slot(), Slot(), Slot(), Slot()
 
 
-class _FoldJob(Job):
+class _FoldWork(Work):
     """Threads that share rows get results of their own: those of each ``piece`` are ``piece_bytes`` further on."""
 
     results, row_length, piece, piece_bytes = Slot(), Slot(), Slot(), Slot()
@@ -101,10 +101,10 @@ def bind_fold(
 
 
 def fold_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
-    settings, job = FoldSettings.of(bound), _FoldJob.on_stack(b)
-    call, count = Call(settings, job, operands), settings.operand_count
+    settings, work = FoldSettings.of(bound), _FoldWork.on_stack(b)
+    call, count = Call(settings, work, operands), settings.operand_count
     call.read_operands(count)
-    size, joint, leader = call.broadcast(count), call.joint, job.walk(settings.leader)
+    size, joint, leader = call.broadcast(count), call.joint, work.walk(settings.leader)
     axes = (settings.axes < 0).select(joint.ndim, settings.axes)
     call.refuse_if(axes > joint.ndim, Refusal.SHAPE)
     call.refuse_if(size.eq(0), Refusal.EMPTY)
@@ -117,7 +117,7 @@ def fold_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
     across = (rows.value > 1) & ~leader.has_dense_rows & (size >= settings.most_across)
     call.refuse_if(across | (result_count > settings.most_results), Refusal.LARGE)
 
-    job.row_length, job.piece, job.piece_bytes = size // rows.value, size, 0
+    work.row_length, work.piece, work.piece_bytes = size // rows.value, size, 0
     helpers, length, copies = b.variable(0), b.variable(size), b.variable(1)
     with b.when(size >= FEW_ELEMENTS):
         most_pieces = call.most_pieces(count, size)
@@ -125,15 +125,15 @@ def fold_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
         shares_rows = settings.whole_rows.eq(0) & (most_copies > rows.value) & (rows.value < _ROWS_FOR_ALL)
         most_pieces = shares_rows.select(most_copies, most_pieces.minimum(rows.value))
         helpers.value = call.recruit(most_pieces)
-        multiple = shares_rows.select(size.like(PIECE_MULTIPLE), job.row_length)
+        multiple = shares_rows.select(size.like(PIECE_MULTIPLE), work.row_length)
         length.value = team.piece_length(size, most_pieces, helpers.value, multiple)
         with b.when(shares_rows):
-            job.piece, job.piece_bytes, copies.value = length.value, result_count * 8, (size - 1) // length.value + 1
+            work.piece, work.piece_bytes, copies.value = length.value, result_count * 8, (size - 1) // length.value + 1
 
     # The results' axes, from the last: the bins, those that are kept, and the copies.
     has_bins, has_copies = settings.bins.ne(0).resize(64), (copies.value > 1).resize(64)
     ndim, array = has_bins + joint.ndim - axes + has_copies, b.variable(0)
-    job.results = b.stack(8).address
+    work.results = b.stack(8).address
     with b.when(ndim.ne(0)):
 
         def extent(k: Value) -> Value:
@@ -141,30 +141,30 @@ def fold_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
             return (k < has_bins).select(settings.bins, (k < ndim - has_copies).select(kept, copies.value))
 
         made = settings.object(settings.empty).call(new_tuple(ndim, extent), settings.object(settings.int64).kept())
-        array.value, job.results = made.address, made.data.address
+        array.value, work.results = made.address, made.data.address
     with b.loop(0, result_count * copies.value) as k:
-        b.pointer(job.results)[k] = settings.identity
+        b.pointer(work.results)[k] = settings.identity
 
     piece = define_function(b, _piece)
     with b.either(size < FEW_ELEMENTS) as (few, many):
         with few:
-            b.call_address(piece, 0, size, job.at)
+            b.call_address(piece, 0, size, work.at)
         with many:
-            team.share(b.pointer(settings.board), helpers.value, length.value, size, piece, job.at)
+            team.share(b.pointer(settings.board), helpers.value, length.value, size, piece, work.at)
     with b.when(ndim.eq(0)):
-        array.value = new_integer(b.pointer(job.results)[0]).address
+        array.value = new_integer(b.pointer(work.results)[0]).address
     finish = ndim.eq(0).select(settings.as_scalar, has_copies.eq(0).select(settings.as_array, settings.combine))
     return settings.object(finish).call(settings.object(array.value)).address
 
 
 def _piece(b: VectorBuilder, start: Value, stop: Value, at: Pointer) -> None:
-    job = _FoldJob(at)
-    settings = FoldSettings(b.pointer(job.settings))
-    operand_count, length, result_bytes = settings.operand_count, job.row_length, settings.bins.maximum(1) * 8
+    work = _FoldWork(at)
+    settings = FoldSettings(b.pointer(work.settings))
+    operand_count, length, result_bytes = settings.operand_count, work.row_length, settings.bins.maximum(1) * 8
     buffers, streams = b.stack(operand_count * BUFFER_BYTES), b.stack(operand_count * 16)
     with b.loop(0, operand_count) as k:
-        streams[k * 2], streams[k * 2 + 1] = job.walk(k).start, 0
-    position, own = b.variable(start), start // job.piece * job.piece_bytes
+        streams[k * 2], streams[k * 2 + 1] = work.walk(k).start, 0
+    position, own = b.variable(start), start // work.piece * work.piece_bytes
     with b.repeat_while(lambda: position.value < stop):
         index = position.value
         row, column = index // length, index % length
@@ -172,7 +172,7 @@ def _piece(b: VectorBuilder, start: Value, stop: Value, at: Pointer) -> None:
         with b.when(count.eq(length) & (stop - index > length)):
             fitting = start.like(8 * CHUNK_BYTES) // round_up(count * settings.widest_bits, _PITCH_BITS)
             rows.value = ((stop - index) // length).minimum(fitting)
-        with each_array(settings, job, operand_count) as (k, source):
+        with each_array(settings, work, operand_count) as (k, source):
             here = source.locate(index)
             stride = rows.value.eq(1).select(start.like(0), source.axis(1).stride)
             regular = (here.left_in_row >= count) & (here.rows_left >= rows.value)
@@ -191,7 +191,7 @@ def _piece(b: VectorBuilder, start: Value, stop: Value, at: Pointer) -> None:
                         rest = index + r * length, together.select(rows.value * count, count), together.select(pitch, 0)
                         b.call_address(settings.read, source.at, buffer + r * pitch, *rest)
                     streams[k * 2], streams[k * 2 + 1] = buffer.address, repeated.select(start.like(0), pitch)
-        first_copy = b.pointer(job.results + row * result_bytes)
+        first_copy = b.pointer(work.results + row * result_bytes)
         b.call_address(settings.step, first_copy + own, streams, rows.value, count, row, column)
         position.value = index + rows.value * count
         # A thread that settles a row says so in the first copy. If the owner of that overwrites it, nothing is lost.

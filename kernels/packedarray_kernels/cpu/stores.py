@@ -7,7 +7,7 @@ from ..core.device import View
 from ..core.layout import MAX_BITS, WORD_BITS
 from ..core.programs import Refusal
 from . import team
-from .calls import BUFFER_BYTES, FEW_ELEMENTS, GROUP, PIECE_MULTIPLE, Call, Job, Settings, each_array
+from .calls import BUFFER_BYTES, FEW_ELEMENTS, GROUP, PIECE_MULTIPLE, Call, Settings, Work, each_array
 from .codec import LARGEST_GROUP, OVERREAD
 from .jit import define_function
 from .objects import Object, new_integer, new_object, new_tuple
@@ -36,29 +36,27 @@ class StoreSettings(Settings):
     mask_step, variant, write, form, dtype, zero, true = Slot(), Slot(), Slot(), Slot(), Slot(), Slot(), Slot()
 
 
-class _StoreJob(Job):
+class _StoreWork(Work):
     """With a ``row_length``, pieces are whole rows of that length, and are taken in strips."""
 
     step, variant, buffered, row_length, faulted = Slot(), Slot(), Slot(), Slot(), Slot()
 
 
 def store_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
-    settings, job = StoreSettings.of(bound), _StoreJob.on_stack(b)
-    call, sources, kind = Call(settings, job, operands), settings.source_count, settings.target
-    target, given, indexed = job.walk(sources), kind.eq(GIVEN), settings.axis >= 0
+    settings, work = StoreSettings.of(bound), _StoreWork.on_stack(b)
+    call, sources, kind = Call(settings, work, operands), settings.source_count, settings.target
+    target, given, indexed = work.walk(sources), kind.eq(GIVEN), settings.axis >= 0
     array_count = sources + kind.ne(NONE).resize(64)
     call.read_operands(given.select(settings.operand_count, sources))
     call.refuse_if(given & target.writeable.eq(0), Refusal.READ_ONLY)
     with b.when(indexed):
-        picked, indices = job.walk(given.select(sources, 0)), job.walk(sources + 1)
+        picked, indices = work.walk(given.select(sources, 0)), work.walk(sources + 1)
         call.refuse_if(settings.axis >= picked.ndim, Refusal.SHAPE)
         call.refuse_if(given & _meet(indices, target), Refusal.OVERLAP)
         call.refuse_if(~picked.index_by(indices, picked.ndim - 1 - settings.axis), Refusal.INDEX)
-    size, result = (
-        call.broadcast(sources + given.resize(64)),
-        b.variable(call.operands[sources * given.resize(64)].address),
-    )
-    with b.either((kind.eq(PACKED) | kind.eq(ORDINARY))) as (new, existing):
+    size, is_new = call.broadcast(sources + given.resize(64)), kind.eq(PACKED) | kind.eq(ORDINARY)
+    result = b.variable(call.operands[sources * given.resize(64)].address)
+    with b.either(is_new) as (new, existing):
         with new:
             result.value = _allocate(call, settings, target, size).address
         with existing, b.when(given):
@@ -66,16 +64,16 @@ def store_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
             with b.loop(0, target.ndim) as k:
                 call.refuse_if(target.given_axis(k).length.ne(call.joint.given_axis(k).length), Refusal.SHAPE)
             call.follow(target, indexed.select(size.like(0), target.ndim))
-    job.step, job.variant, job.buffered, job.row_length, job.faulted = settings.step, CACHED, 0, 0, 0
+    work.step, work.variant, work.buffered, work.row_length, work.faulted = settings.step, CACHED, 0, 0, 0
     with b.when(size.ne(0)):
         call.merge(array_count, size.like(-1))
-        _run(call, settings, job, size)
-    made, is_new = Object(b.pointer(result.value)), kind.eq(PACKED) | kind.eq(ORDINARY)
+        _run(call, settings, work, size)
+    made = Object(b.pointer(result.value))
     with b.when(~is_new):
         made.kept()
-    with b.when(job.faulted.ne(0)):
+    with b.when(work.faulted.ne(0)):
         made.release()
-    call.refuse_if(job.faulted.ne(0), Refusal.FAULT)
+    call.refuse_if(work.faulted.ne(0), Refusal.FAULT)
     return result.value
 
 
@@ -110,66 +108,71 @@ def _allocate(call: Call, settings: StoreSettings, target: Walk, size: Value) ->
     return settings.object(result.value)
 
 
-def _run(call: Call, settings: StoreSettings, job: _StoreJob, size: Value) -> None:
+def _run(call: Call, settings: StoreSettings, work: _StoreWork, size: Value) -> None:
     b, sources = call.b, settings.source_count
-    target, given, one_chunk = job.walk(sources), settings.target.eq(GIVEN), size <= settings.chunk
+    target, given, one_chunk = work.walk(sources), settings.target.eq(GIVEN), size <= settings.chunk
     in_order, in_place, overlaps = (b.variable(b.constant(0, 1)) for _ in range(3))
     in_order.value = settings.target.eq(NONE)
     with b.when(given):
         in_order.value = target.may_repeat()
-        with each_array(settings, job, sources) as (_, source), b.when(_meet(source, target)):
+        with each_array(settings, work, sources) as (_, source), b.when(_meet(source, target)):
             in_place.value = b.constant(1, 1)
             overlaps.value |= in_order.value | ~source.same_as(target)
     # One chunk is read whole, and checked, before any of it leaves the buffer.
     call.refuse_if(overlaps.value & ~one_chunk, Refusal.OVERLAP)
     checks = given & settings.can_fault.ne(0)
-    job.buffered = overlaps.value | checks & one_chunk | settings.mask_step.ne(0)
+    work.buffered = overlaps.value | checks & one_chunk | settings.mask_step.ne(0)
     piece = define_function(b, _piece)
     # Python ends ``a[key] += x`` by assigning the part to itself, which changes nothing.
     needed = ~(in_place.value & ~overlaps.value & settings.only_copies.ne(0))
     with b.when(needed), b.either(one_chunk & (size < FEW_ELEMENTS)) as (few, many):
         with few:
-            b.call_address(piece, 0, size, job.at)
+            b.call_address(piece, 0, size, work.at)
         with many:
-            with each_array(settings, job, sources) as (_, source):
+            with each_array(settings, work, sources) as (_, source):
                 down, across = (step.maximum(0 - step) for step in (source.axis(0).stride, source.axis(1).stride))
                 crosses = (down > 8 * CACHE_LINE) & across.ne(0) & (across < down) & (source.axis(0).length > _STRIP)
-                job.row_length = (crosses & ~in_order.value & ~one_chunk).select(source.axis(0).length, job.row_length)
+                work.row_length = (crosses & ~in_order.value & ~one_chunk).select(
+                    source.axis(0).length, work.row_length
+                )
             count = sources + settings.target.ne(NONE).resize(64)
             most_pieces = (in_order.value | one_chunk).select(size.like(1), call.most_pieces(count, size))
-            multiple = job.row_length.eq(0).select(size.like(PIECE_MULTIPLE), job.row_length)
+            multiple = work.row_length.eq(0).select(size.like(PIECE_MULTIPLE), work.row_length)
             # A target that is also a source is in the cache by the time it is written.
             streams = (size * target.bits >= settings.streaming_bits) & ~in_place.value & ~one_chunk
-            last = (streams & job.buffered.eq(0) & settings.target.ne(NONE)).select(size.like(STREAMING), CACHED)
-            with b.loop((checks & ~one_chunk).select(size.like(0), 1), size.like(2)) as turn, b.when(job.faulted.eq(0)):
-                job.variant, job.step = turn.eq(0).select(size.like(CHECKING), last), settings.step
-                with b.when(job.variant.ne(CACHED)):
-                    job.step = settings.object(settings.variant).ask(job.variant)
+            last = (streams & work.buffered.eq(0) & settings.target.ne(NONE)).select(size.like(STREAMING), CACHED)
+            with (
+                b.loop((checks & ~one_chunk).select(size.like(0), 1), size.like(2)) as turn,
+                b.when(work.faulted.eq(0)),
+            ):
+                work.variant, work.step = turn.eq(0).select(size.like(CHECKING), last), settings.step
+                with b.when(work.variant.ne(CACHED)):
+                    work.step = settings.object(settings.variant).ask(work.variant)
                 helpers = call.recruit(most_pieces)
                 length = team.piece_length(size, most_pieces, helpers, multiple)
-                team.share(b.pointer(settings.board), helpers, length, size, piece, job.at)
+                team.share(b.pointer(settings.board), helpers, length, size, piece, work.at)
 
 
 def _piece(b: VectorBuilder, start: Value, stop: Value, at: Pointer) -> None:
-    job = _StoreJob(at)
-    settings = StoreSettings(b.pointer(job.settings))
+    work = _StoreWork(at)
+    settings = StoreSettings(b.pointer(work.settings))
     sources = settings.source_count
     # The slot after the operands' is the step's own, and starts as zero.
     buffers, streams = b.stack((sources + 2) * BUFFER_BYTES), b.stack((sources + 1) * 8)
     streams[sources] = 0
     with b.loop(0, sources) as k:
-        streams[k] = job.walk(k).start
-    in_strips = job.row_length.ne(0)
+        streams[k] = work.walk(k).start
+    in_strips = work.row_length.ne(0)
     row_length, width = (
-        in_strips.select(job.row_length, stop - start),
+        in_strips.select(work.row_length, stop - start),
         in_strips.select(start.like(_STRIP), settings.chunk),
     )
     with b.loop(0, row_length, width) as column, b.loop(start + column, stop, row_length) as index:
         count = width.minimum(row_length - column)
-        with each_array(settings, job, sources) as (k, source):
+        with each_array(settings, work, sources) as (k, source):
             streams[k] = _stream(settings, source, buffers + k * BUFFER_BYTES, index, count)
-        _store_chunk(settings, job, buffers + sources * BUFFER_BYTES, streams, index, count)
-    with b.when(job.variant.eq(STREAMING)):
+        _store_chunk(settings, work, buffers + sources * BUFFER_BYTES, streams, index, count)
+    with b.when(work.variant.eq(STREAMING)):
         b.ir.fence("seq_cst")  # Streaming stores are not otherwise ordered with what follows.
 
 
@@ -192,21 +195,21 @@ def _stream(settings: Settings, source: Walk, buffer: Pointer, index: Value, cou
 
 
 def _store_chunk(
-    settings: StoreSettings, job: _StoreJob, buffer: Pointer, streams: Pointer, index: Value, count: Value
+    settings: StoreSettings, work: _StoreWork, buffer: Pointer, streams: Pointer, index: Value, count: Value
 ) -> None:
-    b, target = buffer.builder, job.walk(settings.source_count)
-    writes, address = settings.target.ne(NONE) & job.variant.ne(CHECKING), b.variable(buffer.address)
-    with b.when(writes & job.buffered.eq(0)):
+    b, target = buffer.builder, work.walk(settings.source_count)
+    writes, address = settings.target.ne(NONE) & work.variant.ne(CHECKING), b.variable(buffer.address)
+    with b.when(writes & work.buffered.eq(0)):
         bit, in_place = _in_place(target, index, count)
         address.value = in_place.select(bit >> 3, buffer.address)
     staged = address.value.eq(buffer.address)
     # A streaming store needs an address that is a multiple of 16, and is wasted on the buffer.
-    cached = job.variant.eq(STREAMING) & (staged | (address.value & 15).ne(0))
-    step = cached.select(settings.step, job.step)
+    cached = work.variant.eq(STREAMING) & (staged | (address.value & 15).ne(0))
+    step = cached.select(settings.step, work.step)
     faulted = b.call_address(step, address.value, streams, count * settings.scale, index)
     with b.either(faulted.ne(0)) as (fault, sound):
         with fault:
-            job.faulted = 1
+            work.faulted = 1
         with sound, b.when(writes & staged):
             chosen = settings.mask_step.eq(0).select(count.like(0), (buffer + BUFFER_BYTES).address)
             with b.when(chosen.ne(0)):

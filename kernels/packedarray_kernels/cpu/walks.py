@@ -30,7 +30,7 @@ class Axis(Record):
         self.set(other.length, other.stride, other.index_step)
 
 
-class Place(NamedTuple):
+class Spot(NamedTuple):
     """Where an element is, before any index moves it, and what follows it on the first two axes."""
 
     bit: Value
@@ -152,7 +152,7 @@ class Walk(Record):
             same.value &= own.length.eq(theirs.length) & own.stride.eq(theirs.stride)
         return same.value
 
-    def locate(self, index: Value) -> Place:
+    def locate(self, index: Value) -> Spot:
         """The element at a flat index."""
         b, steps = self.b, self.b.stack(8 * self._MERGED_AXES)
         rest, k, bit, index_address = b.variable(index), b.variable(0), b.variable(self.start), b.variable(self.indices)
@@ -165,7 +165,7 @@ class Walk(Record):
             bit.value += along * axis.stride
             index_address.value += along * axis.index_step
             rest.value, k.value = outer.value, k.value + 1
-        return Place(bit.value, index_address.value, self.axis(0).length - steps[0], self.axis(1).length - steps[1])
+        return Spot(bit.value, index_address.value, self.axis(0).length - steps[0], self.axis(1).length - steps[1])
 
     def moved_by(self, index_address: Value) -> Value:
         """How far the index at this address moves an element. Another thread may have changed it since its check."""

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from packedarray_kernels.core.device import Form, View
-from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.element import Element, Overflow
 from packedarray_kernels.core.programs import Plan
 from packedarray_kernels.core.views import may_overlap
 
@@ -195,7 +195,8 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
     if not isinstance(dst, View) and not (isinstance(dst, np.ndarray) and isinstance(source, View)):
         return NotImplemented
     np.copyto(probe(dst), probe(source), casting)
-    target, overflow = (dst, "raise") if isinstance(dst, View) else (np.asarray(dst), "wrap")
+    target = dst if isinstance(dst, View) else np.asarray(dst)
+    overflow: Overflow = "raise" if isinstance(dst, View) else "wrap"
     if mask is None:
         transfer.assign(target, source, overflow)
     else:
@@ -247,9 +248,8 @@ def _bits_as_bytes(view: View) -> Any:
 
 
 def _shares_memory(a: object, b: object, max_work: Any = -1) -> bool:
-    return _may_share_memory(a, b) and bool(
-        np.shares_memory(*(_bits_as_bytes(_as_view(x)) for x in (a, b)), max_work=max_work)
-    )
+    first, second = (_bits_as_bytes(_as_view(x)) for x in (a, b))
+    return _may_share_memory(a, b) and bool(np.shares_memory(first, second, max_work=max_work))
 
 
 _VIEW_FUNCTIONS: list[Callable[..., Any]] = [
@@ -361,7 +361,7 @@ def array_function(
             return NotImplemented
         if any(map(is_special_class, types)):
             return call_unpacked(function, args, kwargs)
-    arguments, names = args, ()
+    arguments, names = args, tuple[str, ...]()
     if kwargs and function in TABLE:
         given = {name: value for name, value in kwargs.items() if value is not np._NoValue}
         # Even the array may be given by name. NumPy's name for it varies.
@@ -371,10 +371,6 @@ def array_function(
     if result is NotImplemented:
         return call_unpacked(function, args, kwargs)
     # The arrays may have come in a list, in which case the dispatcher has seen none to follow.
-    return (
-        wrap(result)
-        if type(result) is View
-        else wrap_each(result, arguments)
-        if type(result) in (tuple, list)
-        else result
-    )
+    if type(result) in (tuple, list):
+        return wrap_each(result, arguments)
+    return wrap(result) if type(result) is View else result

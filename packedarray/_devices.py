@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from packedarray_kernels.core.device import Device, Form, View
-from packedarray_kernels.core.layout import Shape, dense_strides
+from packedarray_kernels.core.layout import MAX_BITS, Shape, dense_strides
 from packedarray_kernels.cpu import DEVICE as CPU
 
 from ._extras import require
+from ._layout import checked_shape
 
 __all__ = ["CPU", "allocate", "cuda", "device_of", "is_device_array", "named", "view_of"]
 
@@ -47,7 +48,9 @@ def view_of(array: Any) -> View:
 
 
 def allocate(shape: Shape, form: Form, zeroed: bool = False) -> View:
-    """A new dense array. Its padding is zero."""
+    """A new dense array, whose lengths are not negative. Its padding is zero."""
     bits = form.element.bits
+    if not 0 < (bit_count := math.prod(shape) * bits) < MAX_BITS:
+        checked_shape(shape, bits)
     strides = (bits,) if len(shape) == 1 else dense_strides(shape, bits)
-    return View(form.device.allocate(math.prod(shape) * bits, zeroed), form, shape, strides)
+    return View(form.device.allocate(bit_count, zeroed), form, shape, strides)

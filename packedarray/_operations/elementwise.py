@@ -203,7 +203,7 @@ def warnings_raise() -> bool:
 
 def _new(shape: tuple[int, ...], wanted: ResultType, zeroed: bool) -> Array:
     if isinstance(wanted, Element):
-        return allocate(_layout.checked_shape(shape, wanted.bits), CPU.form(wanted), zeroed)
+        return allocate(shape, CPU.form(wanted), zeroed)
     return np.zeros(shape, wanted) if zeroed else np.empty(shape, wanted)
 
 

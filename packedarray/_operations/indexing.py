@@ -124,7 +124,7 @@ def _take(chosen: Selection) -> View:
     if result and 0 not in result.shape:
         return result
     chosen.check()
-    result = allocate(_layout.checked_shape(chosen.shape(), chosen.view.element.bits), chosen.view.form, zeroed=True)
+    result = allocate(chosen.shape(), chosen.view.form, zeroed=True)
     for region, flat, indices in chosen.pieces(result.shape) if result.size else ():
         transfer.assign(crop(result, region), take((flat, indices)))
     return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from packedarray_kernels.core.device import Form, View
 from packedarray_kernels.core.element import Element
-from packedarray_kernels.core.layout import Shape, dense_strides, storage_order
+from packedarray_kernels.core.layout import MAX_BITS, Shape, dense_strides, storage_order
 from packedarray_kernels.core.programs import Plan
 from packedarray_kernels.core.views import along, crop, is_dense, permute
 
@@ -28,12 +28,10 @@ from .._planning.values import extremes
 from . import elementwise, indexing, reductions, selection
 from .conversion import check_casting, is_fortran_order
 
+Joiner: TypeAlias = Callable[[list[Array], int | None], Array]  # Takes the pieces and the axis.
+
 PAD_MODES = ("constant", "edge", "wrap", "reflect", "symmetric", "empty")
 _COPIED_BLOCK = 1 << 20  # The elements in a temporary packed copy: at most 4 MiB.
-
-
-def _like(view: View, shape: Shape) -> View:
-    return allocate(_layout.checked_shape(shape, view.form.element.bits), view.form)
 
 
 def reshape(view: View, shape: ShapeLike, order: str = "C", copy: bool | None = None) -> View:
@@ -77,8 +75,7 @@ def as_sequence(arrays: Any) -> list[Array]:
     return list(map(as_typed, arrays))
 
 
-def _joining(kinds: frozenset[Kind], out: Kind, asked: ResultType | None, casting: Any) -> Form | np.dtype[Any]:
-    """Plans the type of a concatenation: the form of a packed one, or the dtype of an ordinary one."""
+def _joining(kinds: frozenset[Kind], out: Kind, asked: ResultType | None, casting: Any) -> Joiner:
     device, numpy_asked = common_device(*kinds, out), asked if asked is None else unpacked_type(asked)
     probes = list(map(probe_for, kinds))
     numpy_type: np.dtype[Any] = np.concatenate(probes, 0, probe_for(out), dtype=numpy_asked, casting=casting).dtype
@@ -87,66 +84,70 @@ def _joining(kinds: frozenset[Kind], out: Kind, asked: ResultType | None, castin
             check_casting(kind.element, asked, casting)
     wanted = elementwise.packed_type(list(kinds), numpy_type) if asked is None else asked
     if isinstance(out, Form):
-        return out
+        return _joining_packed(out)
     if isinstance(wanted, Element) and not isinstance(out, np.dtype):
-        return device.form(wanted)
+        return _joining_packed(device.form(wanted))
     blocks.require_host("concatenation into an ordinary array", device)
-    return numpy_type
+    return lambda pieces, axis: _into_ordinary(pieces, axis, np.empty(_joined_shape(pieces, axis), numpy_type))
 
 
-def _joined_shape(pieces: list[Array], axis: Any) -> tuple[Shape, int]:
-    first, total = pieces[0].shape, 0
+def _joined_shape(pieces: list[Array], axis: int | None) -> Shape:
     if axis is None:
-        return (sum(piece.size for piece in pieces),), 0
-    axis = normalize_axis_index(axis, len(first)) if first else 0
-    before, after = first[:axis], first[axis + 1 :]
+        return (sum([piece.size for piece in pieces]),)
+    joined, total = list(pieces[0].shape), 0
     for piece in pieces:
-        shape = piece.shape
-        if not first or len(shape) != len(first) or shape[:axis] != before or shape[axis + 1 :] != after:
+        if len(shape := piece.shape) == len(joined):
+            total, joined[axis] = total + shape[axis], shape[axis]
+        if shape != tuple(joined):
             np.concatenate([np.empty(piece.shape, []) for piece in pieces], axis)  # Raises NumPy's error.
-        total += shape[axis]
-    return (*before, total, *after), axis
+    joined[axis] = total
+    return tuple(joined)
+
+
+def _joining_packed(form: Form) -> Joiner:
+    bits = form.element.bits
+
+    def join(pieces: list[Array], axis: int | None) -> View:
+        result, offset = allocate(_joined_shape(pieces, axis), form), 0
+        for piece in pieces:
+            shape, strides = piece.shape, dense_strides(piece.shape, bits) if axis is None else result.strides
+            dispatch.call(transfer.ASSIGN, piece, result.with_layout(shape, strides, offset))
+            offset += piece.size * bits if axis is None else shape[axis] * strides[axis]
+        return result
+
+    return join
 
 
 def concatenate(
     arrays: Sequence[object], axis: Any = 0, out: Any = None, *, dtype: object = None, casting: str = "same_kind"
 ) -> Array:
-    pieces = as_sequence(arrays)
-    if out is not None:
-        check_outs(out)
-        out = out if isinstance(out, View) else np.asarray(out)
-    asked = dtype if dtype is None else as_result_type(dtype)
-    wanted, (shape, place) = (
-        plan(_joining, frozenset(map(kind_of, pieces)), kind_of(out), asked, casting),
-        _joined_shape(pieces, axis),
-    )
-    if out is not None and out.shape != shape:
-        raise ValueError(f"Output array is the wrong shape: {out.shape}, for a result of shape {shape}")
-    if not isinstance(wanted, Form):
-        return _into_ordinary(pieces, axis, np.empty(shape, wanted), out)
-    result, offset = allocate(_layout.checked_shape(shape, wanted.element.bits), wanted), 0
-    for piece in pieces:
-        if axis is None:
-            strides, length = dense_strides(piece.shape, wanted.element.bits), piece.size
-        else:
-            strides, length = result.strides, piece.shape[place]
-        dispatch.call(transfer.ASSIGN, piece, result.with_layout(piece.shape, strides, offset))
-        offset += length * result.strides[place]
-    if out is not None:
-        transfer.assign(out, result)
-    return result if out is None else out
+    pieces, asked = as_sequence(arrays), dtype if dtype is None else as_result_type(dtype)
+    if axis is not None:
+        if not pieces[0].shape:
+            raise ValueError("zero-dimensional arrays cannot be concatenated")
+        axis = normalize_axis_index(axis, len(pieces[0].shape))
+    if out is None:
+        return plan(_joining, frozenset(map(kind_of, pieces)), kind_of(None), asked, casting)(pieces, axis)
+    check_outs(out)
+    target = out if isinstance(out, View) else np.asarray(out)
+    result = plan(_joining, frozenset(map(kind_of, pieces)), kind_of(target), asked, casting)(pieces, axis)
+    if target.shape != result.shape:
+        raise ValueError(f"Output array is the wrong shape: {target.shape}, for a result of shape {result.shape}")
+    if isinstance(target, View):
+        transfer.assign(target, result)
+    else:
+        np.copyto(target, np.asarray(result), "unsafe")
+    return target
 
 
-def _into_ordinary(pieces: list[Array], axis: Any, result: NDArray[Any], out: NDArray[Any] | None) -> NDArray[Any]:
+def _into_ordinary(pieces: list[Array], axis: Any, result: NDArray[Any]) -> NDArray[Any]:
     ends = np.cumsum([piece.size if axis is None else piece.shape[axis] for piece in pieces])
     for piece, place in zip(pieces, np.split(result, ends[:-1], axis or 0), strict=True):
         if isinstance(piece, View):
             transfer.assign(place.reshape(piece.shape), piece, "wrap")
         else:
             np.copyto(place.reshape(piece.shape), piece, "unsafe")
-    if out is not None:
-        np.copyto(out, result, "unsafe")
-    return result if out is None else out
+    return result
 
 
 def with_axes(x: Any, function: Callable[..., Any], *args: object) -> Any:
@@ -184,7 +185,7 @@ def pad(view: View, widths: Any, mode: str, constant_values: Any = 0) -> View:
     fills = np.broadcast_to(constant_values, (view.ndim, 2))
     if np.min(widths, initial=0) < 0:
         raise ValueError("index can't contain negative values")
-    result = _like(view, tuple(n + before + after for n, (before, after) in zip(view.shape, pairs, strict=True)))
+    result = allocate(tuple(n + sum(pair) for n, pair in zip(view.shape, pairs, strict=True)), view.form)
     filled = [slice(before, before + n) for n, (before, _) in zip(view.shape, pairs, strict=True)]
     transfer.assign(crop(result, tuple(filled)), view, "wrap")
     for axis, ((before, after), length) in enumerate(zip(pairs, view.shape, strict=True)):
@@ -261,8 +262,9 @@ def tile(view: View, reps: ShapeLike) -> View:
 def _dense_as(view: View, shape: Shape) -> View:
     """A copy, with another shape of the same size."""
     bits = view.form.element.bits
-    strides = dense_strides(_layout.checked_shape(shape, bits), bits)
-    return transfer.copy(view).with_layout(shape, strides, 0)
+    if not 0 < math.prod(shape) * bits < MAX_BITS:
+        _layout.checked_shape(shape, bits)
+    return transfer.copy(view).with_layout(shape, dense_strides(shape, bits), 0)
 
 
 def as_numbers(array: Array) -> NDArray[np.intp]:
@@ -294,7 +296,7 @@ def repeat(view: View, repeats: Any, axis: Any = None) -> View:
 def _repeat_each(view: View, counts: Array, axis: int) -> View:
     counts = broadcast(counts, (view.shape[axis],))
     total = reductions.reduce(np.add, counts) if isinstance(counts, View) else counts.sum()
-    result, start = _like(view, (*view.shape[:axis], int(total), *view.shape[axis + 1 :])), 0
+    result, start = allocate((*view.shape[:axis], int(total), *view.shape[axis + 1 :]), view.form), 0
     for (span,) in Grid(counts.shape, selection.INDEX_BLOCK):
         ends = np.cumsum(as_numbers(part(counts, (span,))))
         target, source = along(result, axis, start, start + int(ends[-1])), along(view, axis, span.start, span.stop)

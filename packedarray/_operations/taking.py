@@ -51,7 +51,7 @@ def take(view: View, indices: object, axis: Any = None, out: Any = None, mode: s
     if axis is not None and mode == "raise" and not is_mask(index) and 0 not in before:
         result = indexing.take_along(view, index, k)
     else:
-        result = allocate(_layout.checked_shape(before + index.shape + after, view.element.bits), view.form)
+        result = allocate(before + index.shape + after, view.form)
         limit = _TAKEN_BLOCK // max(math.prod(before + after), 1)
         for region, numbers in _index_blocks(view, index, length, mode, limit) if 0 not in before else ():
             taken = scatter.gather(view, numbers) if axis is None else indexing.take_along(view, numbers, k)

@@ -17,7 +17,6 @@ from packedarray_kernels.core.views import bit_span, is_dense, may_overlap, same
 
 from .._devices import CPU, allocate, device_of, is_device_array, view_of
 from .._dtypes import numpy_dtype
-from .._layout import checked_shape
 from . import blocks, dispatch
 from .blocks import Grid, Scratch
 from .cache import Kind, common_device, compiled, kind_of, no_kernel, plan
@@ -191,7 +190,7 @@ def packing(element: Element, overflow: Overflow, source: Kind) -> Plan:
         values = as_array(operands[0])
         if isinstance(source, type):
             return pack(values, element, overflow)
-        target = allocate(checked_shape(values.shape, element.bits), device_of(values).form(element))
+        target = allocate(values.shape, device_of(values).form(element))
         assign(target, values, overflow)
         return target
 

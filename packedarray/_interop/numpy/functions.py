@@ -353,24 +353,27 @@ def _calling(function: Entry, names: tuple[str, ...], first: Kind, *others: Kind
     return calling(TABLE[function], names)
 
 
+_REQUESTS: dict[Entry, dispatch.Request] = {function: (_calling, function, ()) for function in TABLE}
+_UNFINISHED = frozenset({View, tuple, list, type(NotImplemented)})
+
+
 def array_function(
     array: PackedArray, function: Entry, types: Collection[type], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    request, arguments = _REQUESTS.get(function), args
     if len(types) > 1:
         if not all(issubclass(kind, (PackedArray, np.ndarray)) for kind in types):
             return NotImplemented
-        if any(map(is_special_class, types)):
-            return call_unpacked(function, args, kwargs)
-    arguments, names = args, tuple[str, ...]()
-    if kwargs and function in TABLE:
+        request = None if any(map(is_special_class, types)) else request
+    if kwargs and request:
         given = {name: value for name, value in kwargs.items() if value is not np._NoValue}
         # Even the array may be given by name. NumPy's name for it varies.
         first = args or (given.pop(next(iter(inspect.signature(function).parameters))),)
-        arguments, names = (*first, *given.values()), tuple(given)
-    result = dispatch.call((_calling, function, names), *arguments) if function in TABLE else NotImplemented
+        request, arguments = (_calling, function, tuple(given)), (*first, *given.values())
+    result = dispatch.call(request, *arguments) if request else NotImplemented
+    if type(result) not in _UNFINISHED:
+        return result
     if result is NotImplemented:
         return call_unpacked(function, args, kwargs)
     # The arrays may have come in a list, in which case the dispatcher has seen none to follow.
-    if type(result) in (tuple, list):
-        return wrap_each(result, arguments)
-    return wrap(result) if type(result) is View else result
+    return wrap(result) if type(result) is View else wrap_each(result, arguments)

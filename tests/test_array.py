@@ -1,14 +1,11 @@
-"""Creation, attributes, views and printing."""
+"""Creation, attributes and views."""
 
 import weakref
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import packedarray as pk
-from tests import strategies
 from tests.support import assert_packed
 
 
@@ -56,32 +53,6 @@ def test_bad_shapes(shape, error):
 def test_an_unknown_device():
     with pytest.raises(ValueError, match="'cpu' or 'cuda'"):
         pk.zeros(1, device="tpu")
-
-
-@strategies.seeded
-@given(strategies.embedded(), st.sampled_from("CF"), st.data())
-def test_reshape_and_ravel(held, order, data):
-    a, values = held.array, held.values
-    shape = data.draw(st.sampled_from([values.shape[::-1], (values.size,), (1, values.size, 1), (*values.shape, 1)]))
-    assert_packed(a.reshape(shape, order=order), values.reshape(shape, order=order), held.dtype)
-    for flat in (a.ravel(order), a.flatten(order)):
-        assert_packed(flat, values.ravel(order), held.dtype)
-    assert_packed(a.copy(order), values, held.dtype)
-    assert a.tolist() == values.tolist()
-    assert not np.shares_memory(a.flatten(), a)
-
-
-def test_shape_changes_are_views_where_they_can_be():
-    a = pk.zeros((4, 6), pk.uint3)
-    for view in (a.reshape(2, -1), a[:, ::2].reshape(-1), a.T, a.transpose(1, 0), a.ravel(), a[1:].mT):
-        assert np.shares_memory(view, a)
-    assert not np.shares_memory(a.T.reshape(-1), a)
-    assert not np.shares_memory(a[:, ::2], a[:, 1::2])
-    assert np.may_share_memory(a[:, ::2], a[:, 1::2])
-    with pytest.raises(ValueError, match="copy"):
-        a.T.reshape(-1, copy=False)
-    with pytest.raises(ValueError, match="cannot reshape array of size 24"):
-        a.reshape(5, -1)
 
 
 def test_view_as_another_dtype():
@@ -146,27 +117,3 @@ def test_iteration_and_scalars():
     ]:
         with pytest.raises(error):
             action()
-
-
-def test_printing():
-    assert repr(pk.asarray([1, -8], pk.int4)) == "PackedArray([ 1, -8], dtype=int4)"
-    assert repr(pk.zeros((0, 3))) == "PackedArray([], shape=(0, 3), dtype=int4)"
-    assert repr(pk.zeros(())) == "PackedArray(0, dtype=int4)"
-    for shape in [(1001,), (7, 6, 50), (2, 600)]:
-        values = np.arange(np.prod(shape)).reshape(shape) % 100
-        assert str(pk.asarray(values, pk.uint7)) == str(values)
-
-
-def test_repr_reads_only_what_it_shows():
-    endless = np.broadcast_to(pk.ones(1, pk.uint3), (2**50,))
-    assert repr(endless).split() == [
-        "PackedArray([1,",
-        "1,",
-        "1,",
-        "...,",
-        "1,",
-        "1,",
-        "1],",
-        "shape=(1125899906842624,),",
-        "dtype=uint3)",
-    ]

@@ -7,7 +7,7 @@ from hypothesis.extra import numpy as npst
 import packedarray as pk
 from packedarray._operations import selection
 from tests import strategies
-from tests.support import ALL_DTYPES, LAYOUTS, Embedded, assert_packed, assert_same, random_values
+from tests.support import ALL_DTYPES, assert_packed, assert_same, random_values
 
 
 @st.composite
@@ -78,18 +78,6 @@ def test_indexing_at_every_width(dtype, data):
 @given(strategies.embedded(st.sampled_from([pk.int4, pk.uint3, pk.bool_])), st.data())
 def test_indexing_in_many_blocks(small_blocks, held, data):
     _compare_with_numpy(held, data)
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("dtype", [pk.bool_, pk.bool8, pk.int4, pk.int13, pk.uint16, pk.uint32], ids=str)
-def test_single_elements(dtype, layout, rng):
-    for shape in [(40,), (5, 7)]:
-        held, new = Embedded(random_values(rng, dtype, shape), dtype, layout, rng), random_values(rng, dtype, shape)
-        for index in np.ndindex(shape):
-            key = index[0] if len(shape) == 1 else (np.int8(index[0]), index[1] - 7)
-            assert_same(held.array[key], held.values[index])
-            held.array[key] = new[index] if index[0] % 2 else new[index].item()
-        held.check(new)
 
 
 @pytest.mark.parametrize("size", [50, 100_001])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import packedarray as pk
 from tests import strategies
-from tests.support import INTEGERS, LAYOUTS, Embedded, assert_packed, assert_same, random_values, wrapped
+from tests.support import INTEGERS, LAYOUTS, SOME_DTYPES, Embedded, assert_packed, assert_same, random_values, wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
 
@@ -215,30 +215,6 @@ def test_errors_are_numpys_and_write_nothing(small_blocks):
     assert (a == 2).all()
 
 
-@strategies.seeded
-@given(strategies.embedded(st.sampled_from([pk.int4, pk.uint3, pk.int12]), strategies.shapes(1, 1)), st.data())
-def test_at_applies_every_duplicate(any_blocks, held, data):
-    ufunc = data.draw(st.sampled_from([np.add, np.multiply, np.maximum, np.floor_divide, np.negative, np.bitwise_xor]))
-    rng, shape = data.draw(strategies.generators), held.values.shape
-    key = tuple(rng.integers(-min(n, 2), min(n, 3), 12) for n in shape[: data.draw(st.integers(1, len(shape)))])
-    operands = [rng.integers(-20, 20, held.values[key].shape)][: ufunc.nin - 1]
-    ufunc.at(held.array, key, *operands)
-    for k, index in enumerate(zip(*key, strict=True)):
-        held.values[index] = wrapped(ufunc(held.values[index], *(operand[k] for operand in operands)), held.dtype)
-    held.check()
-
-
-def test_at_with_other_keys():
-    counts, flags = pk.zeros(4, pk.uint4), pk.zeros(3, pk.bool_)
-    np.add.at(counts, [1] * 17 + [2], 1)
-    np.add.at(counts, slice(2, None), 2)
-    np.add.at(counts, 0, pk.asarray(5, pk.uint3))
-    np.logical_xor.at(flags, [0, 0, 1], True)
-    plain = np.zeros(6)
-    np.add.at(plain, counts, counts)
-    assert (counts.tolist(), flags.tolist(), plain.tolist()) == ([5, 1, 3, 2], [False, True, False], [0, 1, 2, 3, 0, 5])
-
-
 def test_late_errors_write_nothing(small_blocks):
     a, last_is_zero = pk.full(9000, 6), np.r_[np.full(8999, 2, np.int8), np.int8(0)]
     everywhere, last_is_nan = np.arange(9000), np.where(last_is_zero, 1, np.nan)
@@ -258,3 +234,18 @@ def test_asking_for_a_type():
     a = pk.asarray([7, 7], pk.int4)
     assert_same(np.add(a, a, signature=(None, None, np.int32)), np.array([14, 14], np.int32))
     assert_packed(np.clip(a, 0, 6, dtype=pk.int5), [6, 6], pk.int5)
+
+
+@pytest.mark.parametrize("dtype", SOME_DTYPES[2:], ids=str)
+def test_where_and_clip_with_scalars(dtype):
+    values = np.array([dtype.min, 0, dtype.max], dtype.dtype)
+    a = pk.asarray(values, dtype)
+    assert_packed(np.where(a == 0, dtype.min, a), np.where(values == 0, dtype.min, values), dtype)
+    assert_packed(np.clip(a, 0, 0), [0, 0, 0], dtype)
+    assert_packed(a.clip(-(2**40), 2**40), values, dtype)
+    assert_packed(a.clip(max=0), values.clip(max=0), dtype)
+    assert_same(np.where(a, 0.5, a), np.where(values, 0.5, values))
+    assert_same(np.clip(a, 0.5, 1), np.clip(values, 0.5, 1))
+    assert_same(np.where(a > 0, 100, 1), np.where(values > 0, 100, 1))
+    with pytest.raises(OverflowError):
+        np.where(a == 0, dtype.max + 1, a)

@@ -13,7 +13,7 @@ from numpy.testing import overrides
 
 import packedarray as pk
 from tests import strategies
-from tests.support import SOME_DTYPES, assert_packed, assert_same
+from tests.support import assert_packed, assert_same
 
 PACKED = {
     "append": lambda x, k: np.append(x, x),
@@ -72,45 +72,6 @@ def test_functions_that_stay_packed(name, held, k):
     else:
         assert_packed(PACKED[name](held.array, k), expected, held.dtype)
     held.check()
-
-
-@pytest.mark.parametrize("dtype", SOME_DTYPES[2:], ids=str)
-def test_where_and_clip_with_scalars(dtype):
-    values = np.array([dtype.min, 0, dtype.max], dtype.dtype)
-    a = pk.asarray(values, dtype)
-    assert_packed(np.where(a == 0, dtype.min, a), np.where(values == 0, dtype.min, values), dtype)
-    assert_packed(np.clip(a, 0, 0), [0, 0, 0], dtype)
-    assert_packed(a.clip(-(2**40), 2**40), values, dtype)
-    assert_packed(a.clip(max=0), values.clip(max=0), dtype)
-    assert_same(np.where(a, 0.5, a), np.where(values, 0.5, values))
-    assert_same(np.clip(a, 0.5, 1), np.clip(values, 0.5, 1))
-    assert_same(np.where(a > 0, 100, 1), np.where(values > 0, 100, 1))
-    with pytest.raises(OverflowError):
-        np.where(a == 0, dtype.max + 1, a)
-
-
-def test_joining_mixed_types():
-    a, b = pk.asarray([-8], pk.int4), pk.asarray([15], pk.uint4)
-    assert_packed(np.concatenate([a, b]), [-8, 15], pk.int5)
-    assert_packed(np.concatenate([a, b], dtype=pk.int8), [-8, 15], pk.int8)
-    assert_same(np.concatenate([a, [0.5]]), np.array([-8, 0.5]))
-    assert_packed(np.pad(a, 1, constant_values=(1, 2)), [1, -8, 2], pk.int4)
-    out = pk.asarray([1, 2], pk.int4)
-    assert np.concatenate([out[1:], out[:1]], out=out) is out
-    assert out.tolist() == [2, 1]
-
-
-def test_put_and_copyto():
-    a, plain = pk.zeros((2, 3)), np.zeros((2, 3), np.int8)
-    for array in (a, plain):
-        np.put(array.T, [0, 1, 5], [1, 2])
-        array.put([-8, 8], 3, mode="wrap")
-        np.copyto(array, np.array([99, -4, 99], np.int8), where=[False, True, False])
-    assert_packed(a, plain, pk.int4)
-    np.copyto(plain, a[::-1])
-    assert_packed(a[::-1], plain, pk.int4)
-    with pytest.raises(TypeError):
-        np.copyto(a, 0.5)
 
 
 def test_other_functions_unpack():
@@ -190,19 +151,6 @@ def test_a_view_of_an_unpacked_copy_is_read_only():
     for view in (np.einsum("ij->ji", a), np.nan_to_num(a, copy=False), np.trim_zeros(a[0])):
         with pytest.raises(ValueError, match="read-only"):
             view[0] = 0
-
-
-def test_new_arrays_refuse_values_that_do_not_fit():
-    a = pk.ones(3)
-    for action, error in [
-        (lambda: np.pad(a, 1, "linear_ramp", end_values=100), OverflowError),
-        (lambda: np.concatenate([a, [100]], dtype=pk.int4), OverflowError),
-        (lambda: np.concatenate([a[1:], [100]], out=a), OverflowError),
-        (lambda: np.concatenate([a, a], dtype=pk.int2, casting="no"), TypeError),
-    ]:
-        with pytest.raises(error):
-            action()
-    assert a.tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize(

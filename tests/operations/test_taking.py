@@ -1,0 +1,20 @@
+"""Writing by flat index, with modes and values that repeat."""
+
+import numpy as np
+import pytest
+
+import packedarray as pk
+from tests.support import assert_packed
+
+
+def test_put_and_copyto():
+    a, plain = pk.zeros((2, 3)), np.zeros((2, 3), np.int8)
+    for array in (a, plain):
+        np.put(array.T, [0, 1, 5], [1, 2])
+        array.put([-8, 8], 3, mode="wrap")
+        np.copyto(array, np.array([99, -4, 99], np.int8), where=[False, True, False])
+    assert_packed(a, plain, pk.int4)
+    np.copyto(plain, a[::-1])
+    assert_packed(a[::-1], plain, pk.int4)
+    with pytest.raises(TypeError):
+        np.copyto(a, 0.5)

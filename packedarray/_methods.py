@@ -73,7 +73,7 @@ def _operators(ufunc: np.ufunc) -> tuple[Operator, Operator, Operator]:
 def _method(function: Callable[..., Any], operation: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """``operation`` takes a view, and then the same arguments as ``function``."""
 
-    of_all = reductions.OF_ALL.get(function)
+    of_all = (reductions.OF_ALL | searching.OF_ALL).get(function)
 
     def method(self: Methods, *args: Any, **kwargs: Any) -> Any:
         if of_all and not (args or kwargs):
@@ -131,8 +131,8 @@ class Methods(Holder):
 
     all = _method(np.all, reductions.all_of)
     any = _method(np.any, reductions.any_of)
-    argmax = _method(np.argmax, partial(searching.arg_extreme, True))
-    argmin = _method(np.argmin, partial(searching.arg_extreme, False))
+    argmax = _method(np.argmax, partial(searching.arg_extreme, "argmax"))
+    argmin = _method(np.argmin, partial(searching.arg_extreme, "argmin"))
     argpartition = _method(np.argpartition)
     argsort = _method(np.argsort)
     conj = conjugate = _method(np.conjugate)

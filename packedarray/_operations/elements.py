@@ -36,7 +36,7 @@ def position_of(view: View, key: Any) -> int | None:
     for index in key:  # This is the path of a[i, j], where even making a zip shows.
         length = shape[axis]
         if type(index) is not int:
-            if not isinstance(index, np.integer):
+            if not isinstance(index, np.integer) or index.dtype.kind == "m":
                 return None
             index = int(index)
         if not -length <= index < length:

@@ -135,7 +135,7 @@ def reduce(
         result = plan(_reducing, ufunc, asked, False, len(view.shape), axis, bool(keepdims), view.form)((view,))
         if out is None and start is None and type(asked) is not Element:
             return result
-        result = np.array(result) if np.isscalar(result) else view.device.download(result)
+        result = partial_results.on_host(view.device, result)
         if start:
             ufunc(result, ufunc.reduce(np.empty(0, result.dtype), dtype=result.dtype, **start), out=result)
     else:

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from packedarray_kernels.core import expression
 from packedarray_kernels.core.device import Form, View
-from packedarray_kernels.core.layout import Region, dense_strides
-from packedarray_kernels.core.programs import Find, Plan
-from packedarray_kernels.core.views import crop, is_dense
+from packedarray_kernels.core.operations import POSITIONS
+from packedarray_kernels.core.programs import Find, Operands, Plan, Reduce, Refusal
 
 from .._planning import blocks
-from .._planning.blocks import Grid, Scratch
 from .._planning.cache import plan, required
+from .._planning.dispatch import Request
 from .._planning.operands import Array, dtype_of
-from .._planning.partial_results import by_results, checked_axes, deliver, fold_blocks, result_limit
-from .reductions import count_nonzero, reduce
+from .._planning.partial_results import checked_axes, deliver, on_host
+from .._planning.transfer import as_target
+from .reductions import axis_key, count_nonzero, in_rows, reduce
 
-_SEARCH_PARTS = 16  # Each round of a search reads all that is left, and then keeps one of this many parts.
+_INTP = np.dtype(np.intp)
 
 
 def _finding(form: Form) -> Plan:
@@ -47,54 +49,41 @@ def nonzero(view: View) -> tuple[NDArray[np.intp], ...]:
     return (rest, *indices[::-1])
 
 
-def _first_extreme(view: View, greatest: bool) -> int:
-    """Find the first part that holds the extreme value, by the kernel for that, and then search only that part."""
-    if blocks.is_small(view):
-        values = blocks.values_of(view)
-        return int(values.argmax() if greatest else values.argmin())
-    ufunc, sign, limit = (np.maximum, 1, view.element.max) if greatest else (np.minimum, -1, view.element.min)
-    head = blocks.values_of(crop(view, Grid(view.shape, blocks.ROUND_LENGTH)[0])).ravel() == limit
-    if head.any():  # Nothing later can beat the end of the range, which bools usually reach at once.
-        return int(head.argmax())
-    candidates, start = [], 0
-    for region in Grid(view.shape, view.size // _SEARCH_PARTS):
-        part = crop(view, region)
-        value = int(reduce(ufunc, part, None))
-        candidates.append((-sign * value, start, part))
-        start += part.size
-        if value == limit:
-            break
-    _, start, part = min(candidates)
-    return start + _first_extreme(part, greatest)
+def _locating(name: str, ndim: int | None, axis: int | None, keepdims: bool, form: Form) -> Plan:
+    """With no ``ndim``, any view is searched whole."""
+    find, element = getattr(np.ndarray, name), form.element
+    find(np.zeros((1,) * (ndim or 0), np.int8), axis)  # Raises NumPy's error.
+    axes = None if ndim is None else checked_axes(axis, ndim)
+    count, values = None if axes is None else len(axes), expression.array(0, element)
+
+    def refused(reason: Refusal, operands: Operands) -> Any:
+        (view,) = operands
+        last = tuple(range(view.ndim - (view.ndim if count is None else count), view.ndim))
+        if reason is Refusal.EMPTY:
+            return deliver(
+                view.device, np.asarray(find(np.empty(view.shape, np.int8), -1 if count == 1 else None)), None
+            )
+        # So many positions leave a key room for no more than a bool: whether each element is the extreme one.
+        extreme = reduce(getattr(np, POSITIONS[name]), view, last, keepdims=True)
+        matches = expression.apply("equal", values, expression.array(1, element.unpacked))
+        return required(name, form.device, Reduce("argmax", matches, _INTP, count))((view, as_target(extreme)))
+
+    run = required(name, form.device, Reduce(name, values, _INTP, count), refused)
+    arrange = None if ndim is None or axes is None else in_rows(ndim, axes, keepdims)
+    return (lambda operands: run((arrange(operands[0]),))) if arrange else run
 
 
-def arg_extreme(greatest: bool, view: View, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> Any:
-    """``argmax`` or ``argmin``."""
-    find = np.ndarray.argmax if greatest else np.ndarray.argmin
+# As `reductions.OF_ALL`.
+OF_ALL: dict[Callable[..., Any], Request] = {
+    np.argmin: (_locating, "argmin", None, None, False),
+    np.argmax: (_locating, "argmax", None, None, False),
+}
+
+
+def arg_extreme(name: str, view: View, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> Any:
+    """``name`` is "argmax" or "argmin"."""
     if out is not None and dtype_of(out).kind not in "iu":
         raise TypeError(f"out must hold integers, not {dtype_of(out)}")
-    if blocks.is_small(view):
-        found = find(blocks.values_of(view), axis, keepdims=keepdims)
-        return found if out is None else deliver(view.device, np.asarray(found), out)
-    blocks.require_host("this reduction", view)
-    sampled, axes = find(np.zeros((1,) * view.ndim, np.int8), axis, keepdims=keepdims), checked_axes(axis, view.ndim)
-    if len(axes) == view.ndim and is_dense(view):
-        return deliver(view.device, np.full(sampled.shape, _first_extreme(view, greatest), np.intp), out)
-
-    def partial(values: NDArray[Any], region: Region, scratch: Scratch) -> tuple[Any, Any]:
-        if len(axes) == 1:
-            index = find(values, axes[0], keepdims=True)
-            return np.take_along_axis(values, index, axes[0]), index + region[axes[0]].start
-        place = np.unravel_index(find(values), values.shape)
-        flat = sum((k + part.start) * step for k, part, step in zip(place, region, steps, strict=True))
-        return values[place], np.intp(flat)
-
-    def combine(a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, Any]:
-        wins = (b[0] > a[0] if greatest else b[0] < a[0]) | (b[0] == a[0]) & (b[1] < a[1])
-        return np.where(wins, b[0], a[0]), np.where(wins, b[1], a[1])
-
-    def compute(region: Region) -> NDArray[Any]:
-        return np.asarray(fold_blocks(crop(view, region), 0, partial, combine, axes)[1])
-
-    steps = dense_strides(view.shape, 1)
-    return deliver(view.device, by_results(view, axes, np.intp, keepdims, compute, result_limit(view, axes)), out)
+    axis = axis if axis is None or type(axis) is int else axis_key(axis)
+    found = plan(_locating, name, len(view.shape), axis, bool(keepdims), view.form)((view,))
+    return found if out is None else deliver(view.device, on_host(view.device, found), out)

@@ -35,6 +35,11 @@ def kept_shape(shape: Shape, axes: Shape) -> Shape:
     return tuple(1 if k in axes else length for k, length in enumerate(shape))
 
 
+def on_host(device: Device, result: Any) -> NDArray[Any]:
+    """A reduction's result, which may be a scalar, as a NumPy array."""
+    return np.array(result) if np.isscalar(result) else device.download(result)
+
+
 def deliver(device: Device, result: NDArray[Any], out: Array | None) -> Any:
     """Give a result from the host: through ``out`` if there is one, and on a device unless it is a scalar."""
     if out is None:

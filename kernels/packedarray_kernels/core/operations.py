@@ -157,3 +157,6 @@ REDUCTIONS: dict[str, Reduction] = {
     "bitwise_or": Reduction(lambda element: 0, lambda element: element.min ^ element.max),
     "bitwise_xor": Reduction(lambda element: 0),
 }
+
+# Each gives the first position, in C order, of the result of one of those.
+POSITIONS = {"argmin": "minimum", "argmax": "maximum"}

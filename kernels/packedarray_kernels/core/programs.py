@@ -31,7 +31,7 @@ class Refusal(enum.IntEnum):
     INDEX = 5  # An index is out of range.
     FAULT = 6  # A node refused a value.
     EMPTY = 7  # There is nothing to reduce.
-    LARGE = 8  # A reduction has too many results, or walks across the storage order, to be done well in one call.
+    LARGE = 8  # A reduction has too many results or positions, or the wrong order, to be done well in one call.
 
 
 Operands: TypeAlias = tuple[Any, ...]
@@ -62,9 +62,9 @@ class Store:
 class Reduce:
     """Combine an expression's values over the last ``axes`` axes of the operands' joint shape, or over all of them.
 
-    ``name`` is a row of `REDUCTIONS`, or "bincount", which adds a last axis that runs from the element's least value
-    to its greatest. The result is an ordinary array of ``dtype`` on the device, or a NumPy scalar if it has no axes.
-    Sums wrap at 64 bits, and are then cast.
+    ``name`` is a row of `REDUCTIONS` or of `POSITIONS`, or "bincount", which adds a last axis that runs from the
+    element's least value to its greatest. The result is an ordinary array of ``dtype`` on the device, or a NumPy
+    scalar if it has no axes. Sums wrap at 64 bits, and are then cast.
     """
 
     name: str

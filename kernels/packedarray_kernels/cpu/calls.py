@@ -118,11 +118,8 @@ class Call:
         self.joint, self._order = work.walk(settings.operand_count), b.stack(8 * MAX_AXES)
         self._reason, self._refusing = b.variable(0), b.ir.append_basic_block("refusing")
         with b.ir.goto_block(self._refusing):
-            b.ir.ret(
-                settings.object(settings.refused)
-                .call(new_integer(self._reason.value), self.operands.kept())
-                .at.address.handle
-            )
+            answer = settings.object(settings.refused).call(new_integer(self._reason.value), self.operands.kept())
+            b.ir.ret(answer.address.handle)
 
     def refuse_if(self, condition: Value, reason: Refusal) -> None:
         with self.b.when(condition):
@@ -185,6 +182,14 @@ class Call:
                 order[place.value] = order[place.value - 1]
                 place.value -= 1
             order[place.value] = k
+
+    def rotate(self, count: Value) -> None:
+        """Move the first ``count`` axes of the order to its end. The others must not have been moved."""
+        b, rest = self.b, self.joint.ndim - count
+        with b.loop(0, count) as k:
+            self._order[self.joint.ndim - 1 - k] = self._order[count - 1 - k]
+        with b.loop(0, rest) as k:
+            self._order[k] = count + k
 
     def merge(self, count: Value, boundary: Value) -> None:
         with each_array(self.settings, self.work, count) as (_, walk):

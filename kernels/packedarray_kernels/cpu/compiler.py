@@ -15,8 +15,8 @@ from ..core.device import Device, View
 from ..core.element import BOOL, INDEX, Element
 from ..core.evaluation import fits_machine
 from ..core.expression import Expression
-from ..core.layout import MAX_BITS
-from ..core.operations import REDUCTIONS
+from ..core.layout import MAX_BITS, WORD_BITS
+from ..core.operations import POSITIONS, REDUCTIONS
 from ..core.programs import (
     Atomic,
     Find,
@@ -34,12 +34,13 @@ from ..core.programs import (
 from ..core.views import along
 from . import fold_steps, indexed, matvec, staging, store_steps, stores
 from .calls import ARRAY, INDICES, INTEGER, MOST_OPERANDS, TABLE, Rule, chunk_length, rule_for
+from .column_steps import column_step
 from .folds import SCRATCH_RESULTS, bind_fold
 from .jit import Emitter, function_address
 
 # A target this large would push everything else out of the caches, so its stores go round them.
 STREAMING_BYTES = 16 << 20
-# From this size, NumPy on unpacked blocks reduces columns faster than a step that is fed one column at a time.
+# From this size, values are counted down columns faster in transposed blocks than one column at a time.
 LEAST_FOR_BLOCKS = 4096
 _LEAST_TO_FIND_IN_PARALLEL = 1 << 22
 _COUNTER_EFFORT = 4  # Counting values takes about this many times as long as reading them.
@@ -62,6 +63,8 @@ def supports(program: Program) -> bool:
         return False
     if isinstance(program, Store):
         return True
+    if program.name in POSITIONS and value.element.bits > WORD_BITS:
+        return False
     return value.element.kind != "f" and value.element.max <= INDEX.max and not any(node.can_fault for node in nodes)
 
 
@@ -166,31 +169,33 @@ def _compile_lookup(value: Expression, bind: Callable[..., Plan]) -> Plan:
 
 
 def _compile_reduce(program: Reduce, refused: Refused) -> Plan:
-    name, value, element = program.name, program.value, program.value.element
-    rules, on_words = _rules(value), fold_steps.word_bits(value) is not None
-    own: dict[str, Any] = {}
+    name, value, element, dtype = program.name, program.value, program.value.element, program.dtype
+    rules, counts_in_bytes = _rules(value), name == "add" and element.boolean and not fold_steps.word_bits(value)
+    own: dict[str, Any] = {"most_results": SCRATCH_RESULTS if dtype.itemsize < 8 or dtype.kind == "f" else MAX_BITS}
     step: tuple[Hashable, ...]
     if name == "bincount":
-        step, own["bins"] = (fold_steps.histogram, value), element.max - element.min + 1
-        counts_in_bytes = not fold_steps.has_bit_planes(value)
-        own["effort"] = _COUNTER_EFFORT if counts_in_bytes else 1
+        step, counts_in_bytes = (fold_steps.histogram, value), not fold_steps.has_bit_planes(value)
+        own |= {"bins": element.max - element.min + 1, "effort": _COUNTER_EFFORT if counts_in_bytes else 1}
+        own["most_across"] = LEAST_FOR_BLOCKS
+    elif name in POSITIONS:
+        step, own["position_bits"] = (
+            (fold_steps.first_position, value, POSITIONS[name]),
+            fold_steps.position_bits(element),
+        )
+        own |= {"combine": np.maximum, "settled": element.max - element.min}
     else:
+        step = (fold_steps.total, value) if name == "add" else (fold_steps.combine, value, name)
         identity, settled = REDUCTIONS[name].identity(element), REDUCTIONS[name].settled(element)
         own |= {"combine": getattr(np, name), "identity": identity, "settled": identity if settled is None else settled}
-        counts_in_bytes = name == "add" and element.boolean and not on_words
-        if name == "add":
-            step = fold_steps.total, value
-        elif name in ("minimum", "maximum") and on_words:
-            step = fold_steps.extreme_on_words, value, name == "maximum"
-        else:
-            step = fold_steps.combine, value, name
+    if name != "bincount" and element.bits <= WORD_BITS:
+        unpacked = np.dtype(f"{element.kind}{element.unpacked.bits // 8}")
+        direct = dtype.kind in "iu" if name == "add" else dtype == unpacked and name not in POSITIONS
+        own["column_dtype"] = made = dtype if direct else np.dtype(np.int64)
+        own |= {"column_bytes": made.itemsize, "most_column_results": MAX_BITS if direct else own["most_results"]}
+        own["column_step"] = functools.cache(lambda _: function_address(column_step, value, name, 8 * made.itemsize))
     chunk = chunk_length(max(rule.bits for rule in rules))
     own["chunk"] = min(chunk, fold_steps.BYTE_COUNTER_CHUNK) if counts_in_bytes else chunk
-    if program.dtype.itemsize < INDEX.bits // 8 or program.dtype.kind == "f":
-        own["most_results"] = SCRATCH_RESULTS
-    if len(rules) == 1:
-        own["most_across"] = LEAST_FOR_BLOCKS
-    return bind_fold(step, rules, refused, program.axes, program.dtype, **own)
+    return bind_fold(step, rules, refused, program.axes, dtype, **own)
 
 
 def _compile_find(program: Find, refused: Refused) -> Plan:

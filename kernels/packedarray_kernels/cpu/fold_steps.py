@@ -161,50 +161,94 @@ def total(r: Rows, root: Expression) -> None:
         row.result[0] += sums.result() + r.count * element.min
 
 
-def extreme_on_words(r: Rows, root: Expression, greatest: bool) -> None:
+def _extreme_on_words(r: Rows, inputs: Inputs, greatest: bool) -> Value:
     """Find the value farthest from one end of the range. Trimmed lanes are at that end, so they never win."""
-    b, element, bits = r.b, root.element, word_bits(root)
+    b, element, bits = r.b, inputs.root.element, word_bits(inputs.root)
     assert bits
-    two_values = element.boolean or bits == 1
-    with r.each() as row:
-        inputs, best = Inputs(b, root, row.stream), b.variable(b.constant(0, 8, VECTOR_BITS // 8))
+    two_values, best = element.boolean or bits == 1, b.variable(b.constant(0, 8, VECTOR_BITS // 8))
 
-        def scan(index: Value, trim: Trim) -> None:
-            ranks = _word_ranks(inputs, index, bits)
-            if not greatest:
-                ranks = lanewise.negate_flags(Element("u", bits), ranks) if element.boolean else ~ranks
-            if two_values:
-                best.value |= b.recast(trim(ranks), 8)
-                return
-            # Comparing bytes compares their highest lanes first. So each lane is shifted to the top of its byte in
-            # turn, and the greatest byte of all has the greatest lane at its top.
-            for shift in range(0, 8, bits):
-                best.value = best.value.maximum(b.recast(trim(ranks) << shift, 8), signed=False)
+    def scan(index: Value, trim: Trim) -> None:
+        ranks = _word_ranks(inputs, index, bits)
+        if not greatest:
+            ranks = lanewise.negate_flags(Element("u", bits), ranks) if element.boolean else ~ranks
+        if two_values:
+            best.value |= b.recast(trim(ranks), 8)
+            return
+        # Comparing bytes compares their highest lanes first. So each lane is shifted to the top of its byte in
+        # turn, and the greatest byte of all has the greatest lane at its top.
+        for shift in range(0, 8, bits):
+            best.value = best.value.maximum(b.recast(trim(ranks) << shift, 8), signed=False)
 
-        r.words(bits, scan)
-        top = b.reduce("umax", best.value).resize(64)
-        distance, known = top.ne(0).resize(64) if two_values else top >> 8 - bits, row.result[0]
-        row.result[0] = known.maximum(distance + element.min) if greatest else known.minimum(element.max - distance)
+    r.words(bits, scan)
+    top = b.reduce("umax", best.value).resize(64)
+    distance = top.ne(0).resize(64) if two_values else top >> 8 - bits
+    return distance + element.min if greatest else element.max - distance
+
+
+def _combined(r: Rows, inputs: Inputs, name: str) -> Value:
+    """A row's result for any of `REDUCTIONS` that stays in the range of its values."""
+    b, element, on_words = r.b, inputs.root.element, word_bits(inputs.root)
+    if on_words and name in ("minimum", "maximum"):
+        return _extreme_on_words(r, inputs, name == "maximum")
+    identity, operation = REDUCTIONS[name].identity(element), OPERATIONS[name].on_values
+    if on_words and not element.boolean:  # No bit affects another, so words are combined whole, and then in halves.
+        identities = -(identity != 0)
+        words = b.variable(b.constant(identities, WORD_BITS, VECTOR_WORDS))
+
+        def add_words(index: Value, trim: Trim) -> None:
+            words.value = operation(
+                False, words.value, trim(inputs.words(index, on_words).value ^ identities) ^ identities
+            )
+
+        r.words(on_words, add_words)
+        word = b.reduce(name.removeprefix("bitwise_"), words.value)
+        for shift in (16, 8, 4, 2, 1):
+            word = operation(False, word, word >> shift) if shift >= on_words else word
+        return ((word.resize(64) & element.mask) ^ -element.min) + element.min
+    lanes = b.variable(b.constant(identity, element.unpacked.bits, inputs.group))
+
+    def add(index: Value, trim: Trim) -> None:
+        values = inputs.values(index).value.resize(element.unpacked.bits)
+        lanes.value = operation(element.signed, lanes.value, trim(values ^ identity) ^ identity)
+
+    r.groups(inputs.group, add)
+    how = "us"[element.signed] + name[:3] if name in ("minimum", "maximum") else name.removeprefix("bitwise_")
+    return b.reduce(how, lanes.value).resize(64, signed=element.signed)
 
 
 def combine(r: Rows, root: Expression, name: str) -> None:
-    """Any of `REDUCTIONS` whose results stay in the range of its values."""
-    b, element = r.b, root.element
-    identity, operation = REDUCTIONS[name].identity(element), OPERATIONS[name].on_values
+    with r.each() as row:
+        row.result[0] = OPERATIONS[name].on_values(
+            True, row.result[0], _combined(r, Inputs(r.b, root, row.stream), name)
+        )
+
+
+def position_bits(element: Element) -> int:
+    """How many bits a positive 64-bit key has to spare for a position, below a value's rank."""
+    return 63 - (element.max - element.min).bit_length()
+
+
+def first_position(r: Rows, root: Expression, name: str) -> None:
+    """Find the extreme value, and only if it beats those before it, where it is. The greatest key wins."""
+    b, element, spare = r.b, root.element, position_bits(root.element)
     with r.each() as row:
         inputs = Inputs(b, root, row.stream)
-        lanes = b.variable(b.constant(identity, element.unpacked.bits, inputs.group))
-
-        def add(index: Value, trim: Trim) -> None:
-            values = inputs.values(index).value.resize(element.unpacked.bits)
-            lanes.value = operation(element.signed, lanes.value, trim(values ^ identity) ^ identity)
-
-        r.groups(inputs.group, add)
-        left = lanes.value
-        while left.lanes > 2:
-            left = operation(element.signed, *b.cut(left, left.lanes // 2))
-        result = operation(element.signed, b.lane(left, 0), b.lane(left, 1))
-        row.result[0] = operation(True, row.result[0], result.resize(64, signed=element.signed))
+        value = _combined(r, inputs, name)
+        key = (
+            ((value - element.min if name == "maximum" else element.max - value) << spare)
+            + ((1 << spare) - 1)
+            - r.column
+        )
+        with b.when(key > row.result[0]):
+            index, matches = b.variable(0), b.variable(0)
+            wanted = b.splat(value.resize(element.unpacked.bits), inputs.group)
+            with b.repeat_while(lambda: matches.value.eq(0) & (index.value * inputs.group < r.count)):
+                found = inputs.values(index.value).value.resize(element.unpacked.bits).eq(wanted)
+                index.value, matches.value = index.value + 1, b.recast(found, inputs.group).resize(64)
+            # If another thread has changed the element meanwhile, this still gives a position in the row.
+            row.result[0] = key - ((index.value - 1) * inputs.group + b.trailing_zeros(matches.value)).minimum(
+                r.count - 1
+            )
 
 
 def has_bit_planes(root: Expression) -> bool:

@@ -43,7 +43,7 @@ def _copy_words(target: Pointer, bit: Value, word_count: Value) -> None:
     high = low + shift.ne(0).resize(64) * 8
 
     def copy(word: Value, lanes: int) -> None:
-        right, left = (b.splat(s, lanes) if lanes > 1 else s for s in (shift, (64 - shift) & 63))
+        right, left = (b.splat(s, lanes) for s in (shift, (64 - shift) & 63))
         at = word * 8
         (target + at).store((low + at).load(64, lanes) >> right | (high + at).load(64, lanes) << left)
 

@@ -124,7 +124,9 @@ class _NewView:
     def is_integer(self, item: Object) -> Value:
         found = self.b.variable(item.type.eq(self.settings.int_type))
         with self.b.when(~found.value):
-            found.value = item.is_instance(self.settings.numpy_int_type)
+            # NumPy counts timedelta64 among its integers, but it is no index.
+            has_index = python(self.b, "PyIndex_Check", item.at).resize(32).ne(0)
+            found.value = item.is_instance(self.settings.numpy_int_type) & has_index
         return found.value
 
     def integer(self, item: Object) -> Value:

@@ -75,6 +75,8 @@ class VectorBuilder(LlvmBuilder):
         return self.wrap(ir.Constant(integer_type(bits, len(lanes)), lanes))
 
     def splat(self, scalar: Value, lanes: int) -> Value:
+        if lanes == 1:
+            return scalar
         single = self.ir.bitcast(scalar.handle, ir.VectorType(scalar.handle.type, 1))
         return self.wrap(self.ir.shuffle_vector(single, single, self.vector([0] * lanes, 32).handle))
 

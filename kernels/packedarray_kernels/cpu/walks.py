@@ -101,6 +101,16 @@ class Walk(Record):
             signs.value |= (limit - 1 - values[k]) | (values[k] + limit)
         return count.value.eq(0) | dense.value & (signs.value >= 0)
 
+    def fastest_axis(self) -> Value:
+        """The given axis with the shortest stride, of those along which the elements differ. With none it is -1."""
+        found, least = self.b.variable(-1), self.b.variable(-1)
+        with self.b.loop(0, self.ndim) as k:
+            axis = self.given_axis(k)
+            rank = axis.stride.maximum(0 - axis.stride) - 1  # Compared as unsigned, which puts a broadcast axis last.
+            with self.b.when(axis.length.ne(1) & rank.less(least.value, signed=False)):
+                found.value, least.value = k, rank
+        return found.value
+
     def merge(self, order: Pointer, joint: Walk, boundary: Value) -> None:
         """Follow the axes of ``joint`` in ``order``, backwards where its stride is negative, in the fewest axes.
 

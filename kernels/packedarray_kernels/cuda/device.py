@@ -9,6 +9,7 @@ import numpy as np
 from ..core.device import Device, Ordinary, View
 from ..core.evaluation import fits_machine
 from ..core.layout import WORD_BITS
+from ..core.operations import POSITIONS
 from ..core.programs import Atomic, Find, Gather, Plan, Program, Reduce, Refused, Scatter, Store
 from . import indexing, masks, memory, plans, runtime, single
 
@@ -35,7 +36,8 @@ class Cuda(Device):
             case Store(value, target, None, axis):
                 return fits_machine(value) and (axis is None or target == "given" or value.name == "array")
             case Reduce(name, value):
-                return fits_machine(value) and (value.element.kind != "f" or name in ("minimum", "maximum"))
+                suits = value.element.kind != "f" or name in ("minimum", "maximum")
+                return fits_machine(value) and suits and name not in POSITIONS
             case Find(element):
                 return element.kind != "f"
         return isinstance(program, Gather | Atomic) or (isinstance(program, Scatter) and program.operation is None)

@@ -299,8 +299,8 @@ TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     np.amax: partial(reductions.extreme, np.maximum),
     np.amin: partial(reductions.extreme, np.minimum),
     np.any: reductions.any_of,
-    np.argmax: partial(searching.arg_extreme, True),
-    np.argmin: partial(searching.arg_extreme, False),
+    np.argmax: partial(searching.arg_extreme, "argmax"),
+    np.argmin: partial(searching.arg_extreme, "argmin"),
     np.argwhere: _argwhere,
     np.array_equal: counting.array_equal,
     np.bincount: _bincount,
@@ -348,8 +348,8 @@ def _calling(function: Entry, names: tuple[str, ...], first: Kind, *others: Kind
     """The plan gives NotImplemented for what is left to the fallback."""
     if not (isinstance(first, Form) or function in _ANY_ARGUMENT):
         return lambda operands: NotImplemented
-    if function in reductions.OF_ALL and not others:
-        return plan(*reductions.OF_ALL[function], first)
+    if not others and (request := (reductions.OF_ALL | searching.OF_ALL).get(function)):
+        return plan(*request, first)
     return calling(TABLE[function], names)
 
 

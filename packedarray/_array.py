@@ -132,7 +132,7 @@ class PackedArray(Methods):
         return as_packed(_layout.read_only(transfer.full(self.shape, 0, self._view.form)))
 
     def __getitem__(self, key: Any) -> Any:
-        if type(key) is int or type(key) is slice or type(key) is tuple or key is ...:
+        if type(key) is int or type(key) is slice or isinstance(key, tuple) or key is ...:
             return dispatch.call(_GET, self, key)
         return dispatch.compute(_GET, self, key)
 
@@ -145,7 +145,7 @@ class PackedArray(Methods):
         if position is not None and (type(value) is int or isinstance(value, int | np.integer)) and view.writeable:
             store, low, high = plan(elements.writer, view.form)
             if low <= value <= high:
-                store((view, position, value))
+                store((view, position, int(value)))
                 return
         dispatch.call(_SET, value, view, key)
 
@@ -327,7 +327,7 @@ class PackedArray(Methods):
             raise TypeError("this array is on a CUDA device: copy it with to_device('cpu') first")
         if copy is False:
             raise ValueError("a packed array cannot become a NumPy array without a copy")
-        values: NDArray[Any] = self.unpack(dtype)
+        values: NDArray[Any] = PackedArray.unpack(self, dtype)
         return values
 
     def __sizeof__(self) -> int:

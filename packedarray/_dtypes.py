@@ -155,7 +155,10 @@ def packed_or_none(spec: object) -> DType | None:
 def as_result_type(spec: Any) -> ResultType:
     """What a ``dtype`` argument asks for, in a form that can be part of a key."""
     packed = packed_or_none(spec) if isinstance(spec, (DType, str)) else None
-    return packed._element if packed else np.dtype(spec)
+    if packed:
+        return packed._element
+    is_dtype_class = type(spec) is type(np.dtype)  # np.dtype would take one for "object".
+    return np.dtype(spec.type if is_dtype_class else spec)
 
 
 def unpacked_type(wanted: ResultType) -> np.dtype[Any]:

@@ -22,48 +22,58 @@ from ._planning.operands import Holder, require_writeable, wrap
 Operator: TypeAlias = Callable[[Any, Any], Any]
 
 _SETTING_TYPES = frozenset({int, bool, float, str, tuple, type, type(None)})
+_BY_NUMPY: dict[Callable[..., Any], Callable[..., Any]] = {}  # For each method, one that always takes NumPy's dispatch.
 
 
 def _defers(other: object) -> bool:
     return getattr(other, "__array_ufunc__", True) is None
 
 
+def _or_by_numpy(method: Callable[..., Any], by_numpy: Callable[..., Any]) -> Callable[..., Any]:
+    _BY_NUMPY[method] = by_numpy
+    return method
+
+
 def _unary(ufunc: np.ufunc) -> Callable[[Any], Any]:
     request = calling, ufunc
-    return lambda self: dispatch.compute(request, self)
+    return _or_by_numpy(lambda self: dispatch.compute(request, self), lambda self: ufunc(self))
 
 
 def _forward(ufunc: np.ufunc) -> Operator:
     request = calling, ufunc
 
     def method(self: Any, other: Any) -> Any:
-        if (result := dispatch.compute(request, self, other)) is not NotImplemented or _defers(other):
-            return result
+        return by_numpy(self, other) if (result := dispatch.compute(request, self, other)) is NotImplemented else result
+
+    def by_numpy(self: Any, other: Any) -> Any:
+        if _defers(other):
+            return NotImplemented
         # As in NumPy, text is simply unequal to every number.
-        if (
-            ufunc in (np.equal, np.not_equal)
-            and isinstance(other, str | bytes | np.ndarray)
-            and np.asarray(other).dtype.kind in "SUT"
-        ):
+        is_text = isinstance(other, str | bytes | np.ndarray) and np.asarray(other).dtype.kind in "SUT"
+        if is_text and ufunc in (np.equal, np.not_equal):
             shape = np.broadcast_shapes(self.shape, np.shape(other))
             return np.full_like(self, ufunc is np.not_equal, "bool1", shape=shape)
         return ufunc(self, other)
 
-    return method
+    return _or_by_numpy(method, by_numpy)
 
 
 def _reflected(ufunc: np.ufunc) -> Operator:
     request = calling, ufunc
-    return lambda self, other: (
-        ufunc(other, self) if (result := dispatch.compute(request, other, self)) is NotImplemented else result
-    )
+
+    def method(self: Any, other: Any) -> Any:
+        return ufunc(other, self) if (result := dispatch.compute(request, other, self)) is NotImplemented else result
+
+    return _or_by_numpy(method, lambda self, other: ufunc(other, self))
 
 
 def _in_place(ufunc: np.ufunc) -> Operator:
     request = calling, ufunc
-    return lambda self, other: (
-        self if dispatch.call(request, self, other, self) is self else ufunc(self, other, out=(self,))
-    )
+
+    def method(self: Any, other: Any) -> Any:
+        return self if dispatch.call(request, self, other, self) is self else ufunc(self, other, out=(self,))
+
+    return _or_by_numpy(method, lambda self, other: ufunc(self, other, out=(self,)))
 
 
 def _operators(ufunc: np.ufunc) -> tuple[Operator, Operator, Operator]:
@@ -78,21 +88,26 @@ def _method(function: Callable[..., Any], operation: Callable[..., Any] | None =
     def method(self: Methods, *args: Any, **kwargs: Any) -> Any:
         if of_all and not (args or kwargs):
             return dispatch.call(of_all, self)
-        has_arrays = (args or kwargs) and not _SETTING_TYPES.issuperset(
-            map(type, (*args, *kwargs.values()) if kwargs else args)
-        )
+        has_arrays = not _SETTING_TYPES.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args))
         if has_arrays or operation is None:
             return function(self, *args, **kwargs)
         result = operation(self._view, *args, **kwargs)
         return wrap(result) if type(result) is View else result
 
     method.__name__, method.__doc__ = function.__name__, f"As `numpy.{function.__name__}`."
-    return method
+    return _or_by_numpy(method, lambda self, *args, **kwargs: function(self, *args, **kwargs))
 
 
 class Methods(Holder):
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A user's subclass may have protocols of its own, which the methods must not go round."""
+        super().__init_subclass__(**options)
+        for name, method in vars(Methods).items() if Methods not in cls.__bases__ else ():
+            if callable(method) and method in _BY_NUMPY and getattr(cls, name) is method:
+                setattr(cls, name, _BY_NUMPY[method])
 
     __add__, __radd__, __iadd__ = _operators(np.add)
     __sub__, __rsub__, __isub__ = _operators(np.subtract)

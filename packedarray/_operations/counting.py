@@ -52,8 +52,7 @@ def _counting_values(form: Form, ndim: int, axes: Shape) -> Plan:
     run = required(
         "bincount", form.device, Reduce("bincount", expression.array(0, element), _INT64, len(axes)), refused
     )
-    arrange = reductions.in_rows(ndim, axes, False)
-    return (lambda operands: run((arrange(operands[0]),))) if arrange else run
+    return reductions.over_axes(run, ndim, axes)
 
 
 def histogram(view: View, axis: Any = None) -> Ordinary:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from packedarray_kernels.core import expression
 from packedarray_kernels.core.device import Device, Form, View
-from packedarray_kernels.core.element import BOOL, Element, common_element
+from packedarray_kernels.core.element import BOOL, INDEX, Element, common_element
 from packedarray_kernels.core.expression import Expression
 from packedarray_kernels.core.layout import WORD_BITS, Region
 from packedarray_kernels.core.operations import OPERATIONS
@@ -171,7 +171,7 @@ class _Job:
             values = list(self.split(operands)[0] if self.checked_slots else operands[:count])
             for slot, unpack in packed:
                 values[slot] = unpack((values[slot],))
-            result = np.asarray(function(*values))
+            result = np.asarray(function(*values), order="C")
             if len(operands) > count:
                 _deliver(operands[count], result, wanted, None)
                 return operands[count]
@@ -260,7 +260,7 @@ def _leaves(
             leaves.append(expression.scalar(slot, BOOL))
         elif not isinstance(kind, type) or not issubclass(kind, int | np.integer):
             return None
-        elif kind is int or function in COMPARISONS:
+        elif kind is int or function in COMPARISONS or asked:
             # Taking it in the arrays' own type keeps the lanes narrow. One that this cannot hold is refused.
             wide = not typed or (all(e.boolean for e in typed) and function not in COMPARISONS)
             leaves.append(expression.scalar(slot, Element("i", 64) if wide else common_element(*typed)))
@@ -268,7 +268,7 @@ def _leaves(
             leaves.append(expression.scalar(slot, element))
         else:
             return None
-    return leaves
+    return [expression.convert(leaf, asked) if asked and leaf.element.boolean else leaf for leaf in leaves]
 
 
 def _program(job: _Job, kinds: Sequence[Kind], device: Device) -> Store | None:
@@ -328,7 +328,7 @@ def _plan(function: Function, settings: tuple[tuple[str, Any], ...], masked: boo
     if run:
         return run
     blocks.require_host("this operation, on these types,", device)
-    return job if masked or len(types) > 1 else job.at_once(kinds)
+    return job if masked or len(types) > 1 or numpy_types[0].hasobject else job.at_once(kinds)
 
 
 def _compare_with_outsider(ufunc: Function, settings: Hashable, masked: bool, operands: Operands) -> Any:
@@ -396,6 +396,8 @@ def clip(a: object, low: object, high: object, out: Any = None, **options: Any) 
         # As in NumPy, a bound that excludes nothing is no bound.
         low = None if type(low) is int and low <= element.min else low
         high = None if type(high) is int and high >= element.max else high
+    elif type(a) is int and a.bit_length() > INDEX.bits:
+        a = np.asarray(a)
     operands: tuple[Any, ...] = (_clip, a, low, high)
     if low is None or high is None:
         operands = (np.maximum, a, a if low is None else low) if high is None else (np.minimum, a, high)

@@ -113,7 +113,7 @@ def get(view: View, key: object) -> Any:
 
 def take_along(view: View, indices: Array, axis: int) -> View:
     """``view[:, ..., indices]``, for integers."""
-    indices = selection.beside(view, indices)
+    indices = selection.beside(view, indices) if dtype_of(indices).isnative else indices
     result = plan(_taking, axis, view.form)((view, indices)) if dtype_of(indices) == np.int64 else None
     return result or _take(Selection(view, axis, [indices], [axis]))
 

@@ -253,9 +253,9 @@ def tile(view: View, reps: ShapeLike) -> View:
     counts = _layout.as_integers(reps)
     spread = _layout.basic_index(view, (None,) * (len(counts) - len(view.shape)))
     shape: Shape = ()
-    for axis, count in enumerate((1,) * (len(view.shape) - len(counts)) + counts):
-        shape += (count * spread.shape[2 * axis],)
-        spread = _layout.with_axis(spread, 2 * axis, *_layout.checked_shape(count, 1))
+    for axis, count in reversed(list(enumerate((1,) * (len(view.shape) - len(counts)) + counts))):
+        shape = (count * spread.shape[axis], *shape)
+        spread = spread if count == 1 else _layout.with_axis(spread, axis, *_layout.checked_shape(count, 1))
     return _dense_as(spread, shape)
 
 

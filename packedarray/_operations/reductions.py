@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from packedarray_kernels.core import expression
 from packedarray_kernels.core.device import Form, View
 from packedarray_kernels.core.element import BOOL, Element
-from packedarray_kernels.core.layout import Region, Shape
+from packedarray_kernels.core.layout import MAX_AXES, Region, Shape
 from packedarray_kernels.core.operations import REDUCTIONS
 from packedarray_kernels.core.programs import Operands, Plan, Reduce, Refusal
 from packedarray_kernels.core.views import crop
@@ -26,11 +26,19 @@ from .._planning.blocks import ROUND_LENGTH, Grid, Scratch
 from .._planning.cache import compiled, plan
 from .._planning.dispatch import Request
 from .._planning.operands import Array, as_mask, broadcast, check_outs, dtype_of, part
-from .._planning.partial_results import by_results, checked_axes, deliver, fold_blocks, kept_shape, result_limit
+from .._planning.partial_results import (
+    by_results,
+    checked_axes,
+    deliver,
+    fold_blocks,
+    kept_shape,
+    on_host,
+    result_limit,
+)
 from .elementwise import wrap_in_place
 
 NOTHING: Any = np._NoValue  # The default of ``initial``.
-_BOOL, _INTP = np.dtype(np.bool_), np.dtype(np.intp)
+_BOOL, _INTP, _OBJECT = np.dtype(np.bool_), np.dtype(np.intp), np.dtype(object)
 _RESULT_BLOCKS_FOR_KERNEL = 16  # A kernel needs no scratch but its results, so it can make more of them at once.
 _IN_ORDER_BLOCK = 1 << 17  # A megabyte of 64-bit values.
 
@@ -52,16 +60,29 @@ def _program(ufunc: np.ufunc, element: Element, dtype: np.dtype[Any], counts: bo
     return Reduce(name, value, dtype, axes) if name in REDUCTIONS and dtype == numpy_dtype(element) else None
 
 
-def in_rows(ndim: int, axes: Shape, keepdims: bool) -> Callable[[View], View] | None:
-    """What moves the axes to be reduced to the end, if they are not there. ``keepdims`` leaves ones in their places."""
+def over_axes(run: Plan, ndim: int | None, axes: Shape | None, keepdims: bool = False) -> Plan:
+    """A plan that reduces the last axes of a view, as one that reduces these axes."""
+    if ndim is None or axes is None:
+        return run
+    if keepdims and ndim + len(axes) > MAX_AXES:
+        without = over_axes(run, ndim, axes)
+
+        def reshaped(operands: Operands) -> Any:
+            view = operands[0]
+            return deliver(
+                view.device, on_host(view.device, without(operands)).reshape(kept_shape(view.shape, axes)), None
+            )
+
+        return reshaped
+    # Number ``ndim`` is a new axis of length 1. One more at the end makes `pick` give a tuple, however few there are.
     order = [ndim if k in axes else k for k in range(ndim) if keepdims or k not in axes] + list(axes)
+    pick = operator.itemgetter(*order, ndim)
 
-    pick = operator.itemgetter(*order, ndim)  # The extra item makes it give a tuple, however few there are.
+    def arranged(operands: Operands) -> Any:
+        (view,) = operands
+        return run((view.with_layout(pick((*view.shape, 1))[:-1], pick((*view.strides, 0))[:-1], view.offset),))
 
-    def arrange(view: View) -> View:
-        return view.with_layout(pick((*view.shape, 1))[:-1], pick((*view.strides, 0))[:-1], view.offset)
-
-    return None if order == list(range(ndim)) else arrange
+    return run if order == list(range(ndim)) else arranged
 
 
 def _reducing(
@@ -87,8 +108,7 @@ def _reducing(
     if program and dtype == np.float64:  # A kernel's sum is exact only while it fits 64 bits.
         exact, longest = run, 1 << 63 - element.bits
         run = lambda given: exact(given) if given[0].size < longest else refused(Refusal.EMPTY, given)  # noqa: E731
-    arrange = None if ndim is None or axes is None else in_rows(ndim, axes, keepdims)
-    return (lambda operands: run((arrange(operands[0]),))) if arrange else run
+    return over_axes(run, ndim, axes, keepdims)
 
 
 # What NumPy's functions of these names are, given an array and nothing else.
@@ -131,11 +151,12 @@ def reduce(
     asked = dtype if dtype is _BOOL or (dtype is None and out is None) else _working_type(ufunc, dtype, out)
     axis = axis if axis is None or type(axis) is int else axis_key(axis)
     start = None if initial is NOTHING else {"initial": initial}
-    if where is True and not (start and (initial is None or ufunc not in _REORDERABLE or 0 in view.shape)):
+    starts_first = start and (initial is None or ufunc not in _REORDERABLE or 0 in view.shape or asked is _OBJECT)
+    if where is True and not starts_first:
         result = plan(_reducing, ufunc, asked, False, len(view.shape), axis, bool(keepdims), view.form)((view,))
         if out is None and start is None and type(asked) is not Element:
             return result
-        result = partial_results.on_host(view.device, result)
+        result = on_host(view.device, result)
         if start:
             ufunc(result, ufunc.reduce(np.empty(0, result.dtype), dtype=result.dtype, **start), out=result)
     else:
@@ -176,7 +197,7 @@ def all_of(
 
 
 def count_nonzero(view: View, axis: Any = None, *, keepdims: bool = False) -> Any:
-    axis = axis if axis is None else axis_key(axis)
+    axis = axis if axis is None or type(axis) is int else checked_axes(axis, view.ndim)
     return plan(_reducing, np.add, _INTP, True, len(view.shape), axis, bool(keepdims), view.form)((view,))
 
 

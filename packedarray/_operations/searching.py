@@ -19,7 +19,7 @@ from .._planning.dispatch import Request
 from .._planning.operands import Array, dtype_of
 from .._planning.partial_results import checked_axes, deliver, on_host
 from .._planning.transfer import as_target
-from .reductions import axis_key, count_nonzero, in_rows, reduce
+from .reductions import axis_key, count_nonzero, over_axes, reduce
 
 _INTP = np.dtype(np.intp)
 
@@ -69,8 +69,7 @@ def _locating(name: str, ndim: int | None, axis: int | None, keepdims: bool, for
         return required(name, form.device, Reduce("argmax", matches, _INTP, count))((view, as_target(extreme)))
 
     run = required(name, form.device, Reduce(name, values, _INTP, count), refused)
-    arrange = None if ndim is None or axes is None else in_rows(ndim, axes, keepdims)
-    return (lambda operands: run((arrange(operands[0]),))) if arrange else run
+    return over_axes(run, ndim, axes, keepdims)
 
 
 # As `reductions.OF_ALL`.

@@ -123,6 +123,7 @@ def _combining(device: Device, *kinds: Kind) -> Plan:
 def on_one_axis(view: View, axis: int, indices: Sequence[Array]) -> tuple[View, Array]:
     """Indices of neighbouring axes as those of one axis, which has an element wherever any of theirs may start."""
     stop = axis + len(indices)
+    indices = [x if isinstance(x, View) or x.dtype.isnative else beside(view, x) for x in indices]
     lengths, strides = view.shape[axis:stop], view.strides[axis:stop]
     unit, low, high = math.gcd(*strides) or WORD_BITS, 0, 0
     operands: list[Any] = [0]
@@ -142,6 +143,8 @@ def where_true(view: View, axis: int, mask: Array) -> tuple[View, Array]:
     if stop == axis + 1:
         return view, found
     lengths, strides = merge_axes(view.shape[axis:stop], view.strides[axis:stop])
+    if len(lengths) > 1 and isinstance(found, np.ndarray):
+        return on_one_axis(view, axis, np.unravel_index(found, mask.shape))
     if len(lengths) > 1:
         flat, places = on_one_axis(view, axis, [beside(view, along) for along in np.indices(mask.shape, sparse=True)])
         listed = view_of(places).with_layout((mask.size,), (INDEX.bits,), 0)
@@ -241,7 +244,9 @@ def select(view: View, items: tuple[Any, ...], *, writing: bool = False) -> Sele
             if count == 0:  # A single bool adds an axis, and picks its element or not.
                 item = np.zeros(count_true(item), np.intp)
             item = transfer.apart_from(view, item) if writing else item
-            arrays.append(item if is_mask(item) and isinstance(item, np.ndarray) else beside(view, item))
+            # These are converted a block at a time, as they are used.
+            waits = isinstance(item, np.ndarray) and (is_mask(item) or not item.dtype.isnative)
+            arrays.append(item if waits else beside(view, item))
             basic += [slice(None)] * count or [None]
             axes += range(axis, axis + (count or 1))
             places.append(place)

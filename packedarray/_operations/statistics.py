@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,15 +34,8 @@ def mean(
     *,
     where: object = True,
 ) -> Any:
-    size = math.prod(view.shape)
-    if (
-        axis is None
-        and dtype is None
-        and out is None
-        and where is True
-        and 0 < size << view.form.element.bits < 1 << 63
-        and not keepdims
-    ):
+    size, plain = math.prod(view.shape), axis is None and dtype is None and out is None and where is True
+    if plain and not keepdims and 0 < size << view.form.element.bits < 1 << 63:
         return np.float64(int(reduce(np.add, view, None)) / size)
     return _moment("mean", view, axis, dtype, out, keepdims, where, 0, None)
 
@@ -69,11 +63,8 @@ def _counts(shape: Shape, axes: Shape, mask: Array | None) -> Any:
     """How many elements go into each result, with the reduced axes kept."""
     if mask is None:
         return math.prod(shape[k] for k in axes)
-    return (
-        count_nonzero(mask, axes, keepdims=True)
-        if isinstance(mask, View)
-        else np.count_nonzero(mask, axes, keepdims=True)
-    )
+    count: Callable[..., Any] = count_nonzero if isinstance(mask, View) else np.count_nonzero
+    return count(mask, axes, keepdims=True)
 
 
 def _moment(
@@ -88,10 +79,10 @@ def _moment(
     mean: Any,
 ) -> Any:
     """The sum is exact, and the rest is done in float64."""
+    axes = checked_axes(axis if axis is None else normalize_axis_tuple(axis, view.ndim), view.ndim)
     if dtype is None and out is None and where is True and mean is None and blocks.is_small(view):
         options = {} if order == "mean" else {"ddof": ddof}
-        return getattr(blocks.values_of(view), order)(axis, keepdims=keepdims, **options)
-    axes = checked_axes(axis if axis is None else normalize_axis_tuple(axis, view.ndim), view.ndim)
+        return getattr(blocks.values_of(view), order)(axes, keepdims=bool(keepdims), **options)
     mask = as_mask(where)
     mask = None if mask is None else broadcast(mask, view.shape)
     wanted = unpacked_type(as_result_type(np.float64 if dtype is None else dtype))

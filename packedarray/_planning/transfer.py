@@ -79,7 +79,7 @@ def checked_values(target: View, source: Array | int, shape: Shape, overflow: Ov
         return source
     common_device(target.form, kind_of(source))
     spread = broadcast(source, shape)
-    check_values(source if source.size == 1 else spread, target.element, overflow)
+    check_values(source if source.size == 1 and not isinstance(source, View) else spread, target.element, overflow)
     checked: Array = apart_from(target, spread)
     return checked
 
@@ -119,9 +119,9 @@ def assignment(overflow: Overflow, source: Kind, *others: Kind) -> Plan:
         values, *_, into = operands
         assert element
         require_writeable(into)
-        if reason is Refusal.SCALAR:
-            return again(fit_number(values, element, overflow), *operands[1:])
-        if reason is Refusal.FAULT:
+        if reason is Refusal.SCALAR and mask is None:
+            return again(fit_number(values, element, overflow), into)
+        if reason in (Refusal.SCALAR, Refusal.FAULT):
             return by_blocks(operands)
         sources = [x if isinstance(x, int | np.integer) else broadcast(x, into.shape) for x in operands[:-1]]
         return again(*(apart_from(into, x, may_be_same=True) for x in sources), into)
@@ -129,7 +129,7 @@ def assignment(overflow: Overflow, source: Kind, *others: Kind) -> Plan:
     def by_blocks(operands: Operands) -> Any:
         values, *where, into = operands
         require_writeable(into)
-        _assign_blocks(into, values, where[0] if where else None, overflow)
+        _assign_blocks(into, as_array(values), where[0] if where else None, overflow)
         return into
 
     def converted(operands: Operands) -> Any:
@@ -137,7 +137,7 @@ def assignment(overflow: Overflow, source: Kind, *others: Kind) -> Plan:
         values, *rest = operands
         assert element
         require_writeable(rest[-1])
-        array = as_array(values)
+        array = as_array(int(values) if isinstance(values, np.integer) else values)
         if isinstance(array, np.ndarray) and mask is None and (array.size == 1 or not device.is_host):
             broadcast(array, rest[-1].shape)
             return again(as_stored(array.reshape(()) if array.size == 1 else array, element, overflow, device), *rest)
@@ -220,7 +220,10 @@ def full(shape: Shape, value: object, form: Form) -> View:
 
 def unpack(view: View, dtype: np.dtype[Any] | None = None, overflow: Overflow = "wrap") -> Ordinary:
     """An ordinary array on the same device. Wrapped values are cast as by NumPy's ``astype``."""
-    return plan(unpacking, dtype, overflow, view.form)((view,))
+    values = plan(unpacking, dtype, overflow, view.form)((view,))
+    # Dtypes that differ only in their metadata or their C name are equal, and so share a plan.
+    renamed = dtype is not None and type(values) is np.ndarray and values.dtype is not dtype and values.dtype == dtype
+    return values.view(dtype) if renamed else values
 
 
 def unpacking(dtype: np.dtype[Any] | None, overflow: Overflow, form: Form) -> Plan:

@@ -125,3 +125,16 @@ def test_dtype_and_out_choose_the_arithmetic():
     assert np.cumprod(a, out=np.zeros(30))[-1] == a.prod(out=np.zeros(())) == pytest.approx(7.0**30)
     assert (a[:3].sum(dtype=pk.int4), a[:3].cumsum(dtype=pk.int4).tolist()) == (5, [7, -2, 5])
     assert np.cumsum(a, out=a)[:3].tolist() == [7, -2, 5]
+
+
+@pytest.mark.parametrize("dtype", [pk.bool_, pk.int3, pk.int4, pk.uint12, pk.int32])
+@pytest.mark.parametrize("shape", [(70_001, 19), (37, 40_003), (2, 300_000), (1100, 2048), (90_000, 3), (5, 700, 333)])
+def test_columns_past_every_tile_strip_and_band(dtype, shape, rng):
+    values = random_values(rng, dtype, shape)
+    values[..., 1] = dtype.max  # The greatest sum, which narrow lanes must not wrap.
+    a = pk.asarray(values, dtype)
+    for axis in range(len(shape)):
+        for reduce in (np.sum, np.min, np.argmax, np.bitwise_xor.reduce, np.bitwise_and.reduce, np.all):
+            assert_same(reduce(a, axis), reduce(values, axis))
+    assert_same(a[::-1].argmin(0), values[::-1].argmin(0))
+    assert_same(a.T.sum(-1, np.int8), values.T.sum(-1, np.int8))

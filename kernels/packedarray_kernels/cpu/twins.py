@@ -181,7 +181,7 @@ def _slice(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
                     b.return_if(failed, length.like(0))
                     count = python(b, "PySlice_AdjustIndices", length, span, span + 8, span[2])
                     offset.value += (count > 0).select(span[0] * stride, 0)
-                    new.add_axis(count, (count > 1).select(span[2] * stride, stride))
+                    new.add_axis(count, (count > 0).select(span[2] * stride, stride))
                 with picked:
                     index = new.integer(item)
                     index += index.ashr(63) & length

@@ -84,7 +84,7 @@ def call_unpacked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
             if values is made and any(array is x for x in written):
                 return array
             # NumPy's result would write through, and this one cannot.
-            if values is made or (made.base is not None and np.may_share_memory(values, made)):
+            if (values is made or made.base is not None) and np.may_share_memory(values, made):
                 made.flags.writeable = False
         return made
 

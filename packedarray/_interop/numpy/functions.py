@@ -268,7 +268,7 @@ TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     np.ravel: manipulation.ravel,
     np.real: lambda view: view,
     np.reshape: _reshape,
-    np.swapaxes: manipulation.swapaxes,
+    np.swapaxes: _with_plain_options(manipulation.swapaxes),
     # New packed arrays.
     np.append: _append,
     np.astype: _astype,

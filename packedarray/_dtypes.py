@@ -158,7 +158,8 @@ def as_result_type(spec: Any) -> ResultType:
     if packed:
         return packed._element
     is_dtype_class = type(spec) is type(np.dtype)  # np.dtype would take one for "object".
-    return np.dtype(spec.type if is_dtype_class else spec)
+    wanted: np.dtype[Any] = np.dtype(spec.type if is_dtype_class else spec)
+    return wanted
 
 
 def unpacked_type(wanted: ResultType) -> np.dtype[Any]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .builder import AtomicOp, Memory, Value
-from .element import Element
+from .element import INDEX, Element
 from .layout import WORD_BITS, Placement, StoreMode
 
 
@@ -112,6 +112,15 @@ ATOMIC_STEPS: dict[str, Callable[..., Value]] = {
     "exchange": lambda element, old, value: value,
     "cas": lambda element, old, expected, value: old.eq(_wrap(expected, element)).select(value, old),
 }
+
+
+def step_operand(name: str, element: Element, value: Value, source: Element) -> Value:
+    """A machine integer or bool of type ``source``, as the 64-bit operand of one of ``ATOMIC_STEPS``."""
+    saturates = name == "add_saturate"  # It needs the amount itself, where a bool keeps only whether that is zero.
+    if source.boolean or (element.boolean and not saturates):
+        return value.ne(0).resize(64)
+    wide = value.resize(64, signed=source.signed)
+    return wide.minimum(INDEX.max, signed=False) if saturates and source.max > INDEX.max else wide
 
 
 def atomic_refusal(name: str, element: Element, placement: Placement) -> str | None:

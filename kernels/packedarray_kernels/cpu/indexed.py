@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,7 +14,7 @@ from ..core.device import View
 from ..core.element import INDEX, Element
 from ..core.layout import StoreMode, merge_axes
 from ..core.operations import OPERATIONS
-from ..core.programs import Atomic, Operands, Plan, Scatter
+from ..core.programs import Atomic, Operands, Plan, Program, Refused, Scatter
 from ..emit.access import Access
 from .objects import Object, new_integer, python_function
 from .team import shared_kernel
@@ -156,3 +157,9 @@ def _atomic(b: VectorBuilder, bound: Pointer, operands: Pointer, name: str, elem
 
 def compile_atomic(program: Atomic) -> Plan:
     return python_function(None, _atomic, program.name, program.element)
+
+
+def compile_indexed(program: Program, refused: Refused) -> Plan:
+    if isinstance(program, Atomic):
+        return compile_atomic(program)
+    return functools.partial(scatter, program) if isinstance(program, Scatter) else gather

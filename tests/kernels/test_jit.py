@@ -30,3 +30,15 @@ def test_damaged_files_are_compiled_again_and_replaced(tmp_path):
         path.write_bytes(damage(path.read_bytes()))
     assert compilations() == len(damages)
     assert compilations() == 0
+
+
+def test_without_numbas_private_cache_methods(tmp_path):
+    program = """
+        import numba.core.caching, numba.core.codegen, packedarray as pk
+        del numba.core.caching.FunctionCache, numba.core.codegen.CPUCodegen.magic_tuple
+        a = pk.frombuffer(bytearray(1), pk.int4)
+        a[1] = 5
+        print(a[1])
+    """
+    assert run_python(program, NUMBA_CACHE_DIR=str(tmp_path)) == "5\n"
+    assert not list(tmp_path.rglob("*.kernel"))

@@ -15,15 +15,15 @@ import uuid
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from types import FunctionType
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import llvmlite
 from llvmlite import binding, ir
 from numba.core import event
-from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher, cpu_target
 
+from ..core import interrupts
 from ..core.builder import Value
 from ..core.fingerprint import FINGERPRINT
 from .vectors import VectorBuilder
@@ -32,16 +32,38 @@ Emitter: TypeAlias = Callable[..., Value | None]
 
 _INT64 = ir.IntType(64)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_Result = TypeVar("_Result")
+
+interrupts.hold_across_forks(global_compiler_lock)
+
+
+def _with_compiler(work: Callable[[], _Result]) -> _Result:
+    """``work()``, under Numba's lock and out of the reach of interrupts."""
+    if global_compiler_lock.is_locked():  # By this thread, for which another would wait in vain.
+        return work()
+    result: _Result = interrupts.sheltered(global_compiler_lock(work))
+    return result
+
+
+@functools.cache
+def _host() -> tuple[str, str, str]:
+    """The triple, processor and features that Numba compiles for."""
+    codegen = _with_compiler(lambda: cpu_target.target_context.codegen())
+    try:
+        triple, name, features = codegen.magic_tuple()
+    except Exception:  # It is private to Numba's cache.
+        return binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    return triple, name, features
 
 
 def target() -> tuple[str, frozenset[str]]:
-    _, name, features = cpu_target.target_context.codegen().magic_tuple()
+    _, name, features = _host()
     return name, frozenset(features.split(","))
 
 
 @functools.cache
 def _machine() -> tuple[binding.TargetMachine, binding.ExecutionEngine]:
-    triple, name, features = cpu_target.target_context.codegen().magic_tuple()
+    triple, name, features = _host()
     options = {"cpu": name, "features": features, "opt": 3, "codemodel": "jitdefault", "jit": True}
     machine = binding.Target.from_triple(triple).create_target_machine(**options)
     return machine, binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
@@ -91,6 +113,8 @@ def _object_code(name: str, emit: Emitter, specialisation: tuple[Hashable, ...])
 @functools.cache
 def _cache_folder() -> Path | None:
     try:
+        from numba.core.caching import FunctionCache
+
         return Path(FunctionCache(target).cache_path)
     except Exception:  # No folder is writable, or Numba has moved its cache. Kernels are then compiled each time.
         return None
@@ -110,15 +134,20 @@ def _cached(name: str, make: Callable[[], bytes]) -> bytes:
     with contextlib.suppress(OSError):
         unfinished.write_bytes(hashlib.sha256(name.encode() + code).digest() + code)
         os.replace(unfinished, path)
+    with contextlib.suppress(OSError):  # It is still there if the disk was full.
+        unfinished.unlink()
     return code
 
 
 @functools.cache
-@global_compiler_lock  # type: ignore[untyped-decorator]
 def function_address(emit: Emitter, *specialisation: Hashable) -> int:
     """The address of a compiled function, which takes and gives 64-bit integers or addresses."""
+    return _with_compiler(lambda: _load(emit, specialisation))
+
+
+def _load(emit: Emitter, specialisation: tuple[Hashable, ...]) -> int:
     described = [f"{s.__module__}.{s.__name__}" if isinstance(s, FunctionType) else s for s in (emit, *specialisation)]
-    host = cpu_target.target_context.codegen().magic_tuple(), sysconfig.get_config_var("EXT_SUFFIX")
+    host = _host(), sysconfig.get_config_var("EXT_SUFFIX")
     identity = repr((FINGERPRINT, llvmlite.__version__, host, described))
     name, engine = f"{emit.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}", _machine()[1]
     if not engine.get_function_address(name):  # Another thread may have been first.

@@ -20,6 +20,7 @@ from llvmlite import ir
 
 from ..core import threads
 from ..core.builder import Value
+from ..core.interrupts import start_thread
 from ..core.programs import Operands, Plan
 from .jit import Emitter, define_function, run_time_pointers
 from .objects import Object, new_integer, python_function, without_gil
@@ -119,17 +120,14 @@ def recruit(most_pieces: int) -> int:
     count = min(threads.available(), most_pieces) - 1
     if count < 1:
         return 0
-    # The interpreter may be exiting, and start no more threads. Another caller may have rung an alarm already.
-    with contextlib.suppress(RuntimeError):
-        if len(_alarms) < count:
-            watch = python_function(BOARD, _help)
-            with _starting:
-                for number in range(len(_alarms), count):
-                    alarm = threading.Lock()
-                    threading.Thread(None, _serve, "packedarray", (alarm, watch, number), daemon=True).start()
-                    _alarms.append(alarm)
-        for alarm in _alarms[:count]:
-            if alarm.locked():
+    if len(_alarms) < count:
+        watch = python_function(BOARD, _help)
+        with _starting:
+            while len(_alarms) < count and start_thread(_serve, alarm := threading.Lock(), watch, len(_alarms)):
+                _alarms.append(alarm)
+    for alarm in _alarms[:count]:
+        if alarm.locked():
+            with contextlib.suppress(RuntimeError):  # Another caller has just rung it.
                 alarm.release()
     return count
 

@@ -7,6 +7,7 @@ import random
 
 import numpy as np
 
+from packedarray_kernels.core import float_expression
 from packedarray_kernels.core.device import View
 from packedarray_kernels.core.element import BOOL, INDEX, Element
 from packedarray_kernels.core.evaluation import fits_machine
@@ -35,7 +36,10 @@ EXACT = {
     "subtract": operator.sub,
     "multiply": operator.mul,
     "square": lambda a: a * a,
+    "floor_divide": lambda a, b: a // b if b else 0,
+    "remainder": lambda a, b: a % b if b else 0,
     "absolute": abs,
+    "bitwise_count": lambda a: int(a).bit_count(),
     "sign": lambda a: (a > 0) - (a < 0),
     "minimum": min,
     "maximum": max,
@@ -227,6 +231,31 @@ def check_floats_and_tables(device):
         program = Store(convert(floats, INT4, overflow), "packed")
         assert_holds(device, run(device, program, ordinary(device, entries)), expected)
         assert run(device, program, ordinary(device, [1, np.nan], np.float32)) is Refusal.FAULT
+
+
+def check_float_arithmetic(device):
+    special = [0.0, -0.0, 0.5, 1.5, -2.5, 3.0, 0.1, -7.3, 1e-40, 3e38, -1e30, math.inf, -math.inf, math.nan]
+    for k, name in enumerate(float_expression.FORMULAS):
+        element = Element("f", 64 if k % 3 == 0 else 32)
+        function, dtype = getattr(np, name), dtype_of(element)
+        columns = [x.ravel().astype(dtype) for x in np.meshgrid(special, special)]
+        columns = [*columns, np.roll(columns[0], 5)][: getattr(function, "nin", 3)]
+        root = float_expression.apply(name, element, *(array(slot, element) for slot in range(len(columns))))
+        program = Store(convert(root, root.element.unpacked), "ordinary")
+        actual = device.download(run(device, program, *(ordinary(device, column) for column in columns)))
+        with np.errstate(all="ignore"):
+            expected = function(*columns)
+        np.testing.assert_array_equal(actual, expected, name, strict=True)
+        if name not in ("minimum", "maximum", "clip"):  # Which of two zeros NumPy picks depends on the machine.
+            assert np.array_equal(np.signbit(actual[actual == 0]), np.signbit(expected[actual == 0])), name
+    # A product is rounded before it is added to, and a double before it is narrowed.
+    single, double = Element("f", 32), Element("f", 64)
+    x = np.random.default_rng(0).standard_normal(100, np.float32)
+    product = float_expression.apply("multiply", single, array(0, single), float_expression.scalar(1, single))
+    total = float_expression.apply("subtract", single, product, array(0, single))
+    root = convert(float_expression.apply("divide", double, total, float_expression.constant(0.3, double)), single)
+    actual = run(device, Store(root, "ordinary"), ordinary(device, x), float_expression.pattern_of(1.1, single))
+    assert_holds(device, actual, ((x * 1.1 - x).astype(np.float64) / 0.3).astype(np.float32))
 
 
 def check_takes_and_puts(device):

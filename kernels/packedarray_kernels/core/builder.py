@@ -10,10 +10,13 @@ from typing import Any, Literal, Protocol, TypeAlias
 BinaryOp: TypeAlias = Literal["add", "sub", "mul", "udiv", "urem", "and", "or", "xor", "shl", "lshr", "ashr"]
 Comparison: TypeAlias = Literal["eq", "ne", "ult", "ule", "slt", "sle"]
 AtomicOp: TypeAlias = Literal["and", "or", "xor"]
+FloatOp: TypeAlias = Literal["fadd", "fsub", "fmul", "fdiv"]
+FloatComparison: TypeAlias = Literal["oeq", "olt", "ole"]
+Rounding: TypeAlias = Literal["rint", "floor"]
 
 
 class Builder(Protocol):
-    """Emits arithmetic on integers, and on vectors of them, of exact widths."""
+    """Emits arithmetic on integers, and on vectors of them, of exact widths. A float is carried as its bits."""
 
     def constant(self, value: int, bits: int, lanes: int = 1) -> Value:
         """``value`` modulo ``2**bits``, in every lane."""
@@ -36,6 +39,18 @@ class Builder(Protocol):
 
     def from_float(self, pattern: Value, float_bits: int, bits: int) -> Value:
         """The integer part of a float, which a signed integer of this width must hold."""
+
+    def float_binary(self, op: FloatOp, left: Value, right: Value) -> Value:
+        """On floats of 32 or 64 bits. Each result is rounded to the nearest, so a product never fuses with a sum."""
+
+    def float_compare(self, op: FloatComparison, left: Value, right: Value) -> Value:
+        """A condition, which is false if either is NaN."""
+
+    def float_round(self, op: Rounding, value: Value) -> Value:
+        """A whole number, as a float. "rint" takes ties to even."""
+
+    def float_resize(self, value: Value, bits: int) -> Value:
+        """From 32 bits to 64, or to the nearest float the other way."""
 
     def when(self, condition: Value) -> AbstractContextManager[object]:
         """What is emitted inside runs only if the condition holds."""

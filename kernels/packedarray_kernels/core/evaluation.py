@@ -7,16 +7,17 @@ right modulo 2**width, and so is exact wherever the width holds its range.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from . import floats
 from .builder import Builder, Value
-from .element import Element, common_element, round_up_to_power_of_two, shared_range
+from .element import Element, Overflow, common_element, round_up_to_power_of_two, shared_range
 from .emulation import sign_extend
 from .expression import Expression, nodes
-from .operations import OPERATIONS
+from .operations import FLOAT_OPERATIONS, OPERATIONS
 
 WIDEST_BITS = 64
+_CONVERSIONS = get_args(Overflow)
 
 
 class Result(NamedTuple):
@@ -30,6 +31,8 @@ def _reads(node: Expression) -> str:
     """As `Operation.reads`, for any node."""
     if node.name in OPERATIONS:
         return OPERATIONS[node.name].reads
+    if node.name == "guard":
+        return "tv" if node.element.kind == "f" else "tl"
     if node.name == "wrap" and not node.can_fault and node.element.kind != "f":
         return "t" if node.element.boolean else "l"
     return "v" * len(node.arguments)
@@ -54,10 +57,10 @@ def widths(root: Expression, least_bits: int = 8) -> dict[Expression, int]:
 
 
 def fits_machine(root: Expression) -> bool:
-    """Whether an expression can be emitted: floats only become packable integers, and no integer is too wide."""
-    users = [node for node in nodes(root) if any(argument.element.kind == "f" for argument in node.arguments)]
-    packable = all(node.can_fault and node.element.kind != "f" and node.element.bits <= 32 for node in users)
-    return packable and max(widths(root).values()) <= WIDEST_BITS
+    """Whether an expression can be emitted: no integer is too wide, and each conversion of a float has a formula."""
+    conversions = [node for node in nodes(root) if node.name in _CONVERSIONS and node.arguments[0].element.kind == "f"]
+    known = all(floats.converts(node.arguments[0].element, node.element, node.name) for node in conversions)
+    return known and max(widths(root).values()) <= WIDEST_BITS
 
 
 def truth(value: Value) -> Value:
@@ -98,6 +101,13 @@ def evaluate(
             values[node] = builder.constant(node.low, bits, lanes)
         elif node.name in OPERATIONS:
             values[node] = OPERATIONS[node.name].on_values(bool(whole and whole.signed), *arguments)
+        elif node.name in FLOAT_OPERATIONS:
+            values[node] = FLOAT_OPERATIONS[node.name](*arguments)
+        elif node.name == "reinterpret":
+            values[node] = arguments[0]
+        elif node.name == "guard":
+            faults.append(arguments[0])
+            values[node] = arguments[1]
         else:
             values[node] = _converted(node, arguments[0], faults, stored and node is root)
     if root.element.boolean:
@@ -107,6 +117,8 @@ def evaluate(
 
 def _converted(node: Expression, value: Value, faults: list[Value], stored: bool) -> Value:
     source, target = node.arguments[0].exact, node.element
+    if source.kind == target.kind == "f":
+        return value.builder.float_resize(value, target.bits)
     if source.kind == "f":
         value = floats.to_integer(value, source.bits, target, node.name, faults)
         source = Element("i", value.bits)

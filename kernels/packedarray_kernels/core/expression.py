@@ -24,7 +24,7 @@ _ON_BOOLS = {
 
 
 class Expression:
-    """``name`` is a row of `OPERATIONS`, an `Overflow` for a conversion, or the function below that made the node.
+    """``name`` is a row of `OPERATIONS` or `FLOAT_OPERATIONS`, a conversion's `Overflow`, or the function that made it.
 
     ``slot`` is the number of the operand that the node reads, or -1.
     """
@@ -57,7 +57,11 @@ class Expression:
     @property
     def can_fault(self) -> bool:
         """Whether this node refuses some values: those out of range, or floats that are no integer's."""
-        return self.name == "raise" or (self.name in ("wrap", "saturate") and self.arguments[0].element.kind == "f")
+        if self.element.kind == "f" and self.name != "guard":
+            return False
+        return self.name in ("raise", "guard") or (
+            self.name in ("wrap", "saturate") and self.arguments[0].element.kind == "f"
+        )
 
 
 def array(slot: int, element: Element) -> Expression:
@@ -73,6 +77,18 @@ def constant(value: int) -> Expression:
     return Expression("constant", narrowest(value, value), (value, value))
 
 
+def reinterpret(value: Expression, element: Element) -> Expression:
+    """The bits of a float as an integer of its width, or the float that has an integer's bits."""
+    if value.name == "reinterpret" and value.arguments[0].element is element:
+        return value.arguments[0]
+    return Expression("reinterpret", element, None, (value,))
+
+
+def guard(refused: Expression, value: Expression) -> Expression:
+    """``value``, which is a fault wherever a bool is true."""
+    return Expression("guard", value.element, (value.low, value.high), (refused, value))
+
+
 def lookup(slot: int, entry: Element, codes: Expression) -> Expression:
     """``table[codes]``, for unsigned codes and a dense table of machine types that has an entry for each."""
     return Expression("lookup", entry, None, (codes,), slot)
@@ -80,6 +96,11 @@ def lookup(slot: int, entry: Element, codes: Expression) -> Expression:
 
 def apply(name: str, *arguments: Expression) -> Expression:
     """One of `OPERATIONS`. Bools stay bools under logic, and count as 0 and 1 under arithmetic."""
+    last = arguments[-1]
+    if name in ("floor_divide", "remainder") and last.low == last.high > 0 and last.low.bit_count() == 1:
+        if name == "remainder":
+            return apply("bitwise_and", arguments[0], constant(last.low - 1))
+        return apply("right_shift", arguments[0], constant(last.low.bit_length() - 1))
     if all(argument.element.boolean for argument in arguments):
         name = _ON_BOOLS.get(name, name)
     bounds = OPERATIONS[name].bounds

@@ -17,6 +17,13 @@ def is_negative(pattern: Value, bits: int) -> Value:
     return (pattern >> bits - 1 & 1).ne(0)
 
 
+def converts(source: Element, target: Element, overflow: str) -> bool:
+    """Whether there is a formula for a float's conversion."""
+    if target.kind == "f":
+        return min(source.bits, target.bits) >= 32
+    return target.bits <= 32 or (overflow == "wrap" and source.bits >= 32)
+
+
 def to_integer(pattern: Value, bits: int, target: Element, overflow: str, faults: list[Value]) -> Value:
     """The integer part as a signed value, or a condition for a bool. NaN is a fault, and so is wrapping an infinity.
 
@@ -33,9 +40,10 @@ def to_integer(pattern: Value, bits: int, target: Element, overflow: str, faults
     whole = pattern.builder.from_float(huge.select(pattern.like(0), pattern), bits, width)
     if not wraps:
         far = whole.like(1 << width - 2)
-    elif bits < 64:
+    elif bits < 64 and target.bits <= 32:
         far = whole.like(0)  # Its few significant bits all lie above any packed element's.
     else:
+        size = size.resize(width)
         shift = (size >> fraction_bits) - (bias + fraction_bits)
         far = shift.less(width, signed=False).select((size & (1 << fraction_bits) - 1 | 1 << fraction_bits) << shift, 0)
     return huge.select(is_negative(pattern, bits).select(0 - far, far), whole)

@@ -66,6 +66,15 @@ def maximum(element: Element, a: Value, b: Value) -> Value:
     return select(element, less_flags(element, a, b), b, a)
 
 
+def absolute(element: Element, a: Value) -> Value:
+    return select(element, a & _tops(a, element), negative(element, a), a) if element.signed else a
+
+
+def count_ones(element: Element, a: Value) -> Value:
+    """Of each lane's absolute value, as in NumPy."""
+    return add_neighbours(absolute(element, a), 1, element.bits)
+
+
 def add_neighbours(word: Value, bits: int, until: int) -> Value:
     """Add unsigned lanes of ``bits`` bits in pairs, doubling their width, until they are ``until`` wide."""
     while bits < until:

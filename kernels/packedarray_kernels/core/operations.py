@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from . import lanewise
-from .builder import Value
+from .builder import FloatComparison, FloatOp, Rounding, Value
 from .element import Element, narrowest
 
 Range: TypeAlias = tuple[int, int]
@@ -71,6 +71,41 @@ def _shift_right(signed: bool, a: Value, count: Value) -> Value:
     return count.less(a.bits, signed=False).select(a >> count, 0)
 
 
+def _absolute(signed: bool, a: Value) -> Value:
+    return a.maximum(0 - a) if signed else a
+
+
+def _quotient_bounds(a: Range, b: Range) -> Range:
+    divisors = {min(max(near, b[0]), b[1]) for near in (*b, -1, 0, 1)}
+    quotients = [dividend // divisor if divisor else 0 for dividend in a for divisor in divisors]
+    return min(quotients), max(quotients)
+
+
+def _remainder_bounds(a: Range, b: Range) -> Range:
+    high = max(b[1] - 1, 0)
+    return min(b[0] + 1, 0), min(high, a[1]) if a[0] >= 0 else high
+
+
+def _floor_divide(signed: bool, a: Value, b: Value) -> Value:
+    """Dividing by zero gives zero, as in NumPy."""
+    divisor = _absolute(signed, b).maximum(1, signed=False)
+    if not signed:
+        return b.ne(0).select(a // divisor, 0)
+    # A negative quotient is ~((|a| - 1) // |b|). Adding all ones subtracts 1, and XOR with them inverts.
+    negative = a.ne(0).select((a ^ b).ashr(a.bits - 1), 0)
+    return b.ne(0).select((_absolute(signed, a) + negative) // divisor ^ negative, 0)
+
+
+def _remainder(signed: bool, a: Value, b: Value) -> Value:
+    return b.ne(0).select(a - _floor_divide(signed, a, b) * b, 0)
+
+
+def _count_ones(signed: bool, a: Value) -> Value:
+    in_bytes = lanewise.add_neighbours(_absolute(signed, a), 1, min(a.bits, 8))
+    # Multiplying by 01 01 .. 01 sums all the bytes in the top one.
+    return in_bytes * lanewise.repeated(1, 8, a.bits) >> a.bits - 8 if a.bits > 8 else in_bytes
+
+
 def _on_any_bits(reads: str, bounds: Callable[..., Range] | None, function: Callable[..., Value]) -> Operation:
     """A row whose one formula serves values and words, because no bit affects another."""
     return Operation(reads, bounds, lambda signed, *values: function(*values), lambda lanes, *words: function(*words))
@@ -107,7 +142,10 @@ OPERATIONS: dict[str, Operation] = {
     "subtract": Operation("ll", _at_corners(operator.sub), lambda signed, a, b: a - b, lanewise.subtract),
     "multiply": Operation("ll", _at_corners(operator.mul), lambda signed, a, b: a * b),
     "square": Operation("l", _at_corners(lambda a: a * a), lambda signed, a: a * a),
-    "absolute": Operation("v", _at_corners(abs), lambda signed, a: a.maximum(0 - a) if signed else a),
+    "floor_divide": Operation("vv", _quotient_bounds, _floor_divide),
+    "remainder": Operation("vv", _remainder_bounds, _remainder),
+    "absolute": Operation("v", _at_corners(abs), _absolute, lanewise.absolute),
+    "bitwise_count": Operation("v", lambda a: (0, max(-a[0], a[1]).bit_length()), _count_ones, lanewise.count_ones),
     "sign": Operation(
         "v",
         _at_corners(lambda a: (a > 0) - (a < 0)),
@@ -134,6 +172,32 @@ OPERATIONS: dict[str, Operation] = {
         _at_corners(lambda a, low, high: min(max(a, low), high)),
         lambda signed, a, low, high: a.maximum(low, signed=signed).minimum(high, signed=signed),
     ),
+}
+
+
+def _float_binary(op: FloatOp) -> Callable[..., Value]:
+    return lambda a, b: a.builder.float_binary(op, a, b)
+
+
+def _float_compare(op: FloatComparison) -> Callable[..., Value]:
+    return lambda a, b: a.builder.float_compare(op, a, b)
+
+
+def _float_round(op: Rounding) -> Callable[..., Value]:
+    return lambda a: a.builder.float_round(op, a)
+
+
+# On floats of one width, 32 or 64 bits. `float_expression` makes the other operations on floats out of these.
+FLOAT_OPERATIONS: dict[str, Callable[..., Value]] = {
+    "float_add": _float_binary("fadd"),
+    "float_subtract": _float_binary("fsub"),
+    "float_multiply": _float_binary("fmul"),
+    "float_divide": _float_binary("fdiv"),
+    "float_rint": _float_round("rint"),
+    "float_floor": _float_round("floor"),
+    "float_equal": _float_compare("oeq"),
+    "float_less": _float_compare("olt"),
+    "float_less_equal": _float_compare("ole"),
 }
 
 # The operations that treat every bit alike, so that an element's width does not matter to them.

@@ -24,7 +24,7 @@ def fits_words(root: Expression, bits: int) -> bool:
 
 
 def _fits(node: Expression, bits: int, is_root: bool) -> bool:
-    if node.element.kind == "f" or node.name in ("lookup", "saturate"):
+    if node.element.kind == "f" or node.name in ("lookup", "saturate", "guard"):
         return False
     if not node.arguments:
         return node.exact.bits <= bits

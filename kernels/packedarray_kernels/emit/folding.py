@@ -61,6 +61,8 @@ class Folding(ABC):
         x, y = self._number(left, op in SIGNED), self._number(right, op in SIGNED)
         if y is not None and op in ("shl", "lshr", "ashr") and not 0 <= y < left.bits:
             y = left.bits  # A formula may emit a shift by any count, and then select another value.
+        if y == 0 and op in ("udiv", "urem"):
+            return None
         return None if x is None or y is None else int(_EVALUATE[op](x, y))
 
     def binary(self, op: BinaryOp, left: Value, right: Value) -> Value:

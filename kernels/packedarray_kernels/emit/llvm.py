@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from ..core.builder import AtomicOp, BinaryOp, Comparison, Value
+from ..core.builder import AtomicOp, BinaryOp, Comparison, FloatComparison, FloatOp, Rounding, Value
 
 _SYMBOLS = {"eq": "==", "ne": "!=", "ult": "<", "ule": "<=", "slt": "<", "sle": "<="}
 
@@ -41,8 +41,28 @@ class LlvmBuilder:
     def binary(self, op: BinaryOp, left: Value, right: Value) -> Value:
         if op in ("shl", "lshr", "ashr"):
             right = right.resize(left.bits)
+        if op == "udiv" and left.lanes > 1 and left.bits <= 32 and not isinstance(right.handle, ir.Constant):
+            return self._divide_lanes(left, right)
         emit = getattr(self.ir, op + "_" if op in ("and", "or") else op)
         return self.wrap(emit(left.handle, right.handle))
+
+    def _divide_lanes(self, left: Value, right: Value) -> Value:
+        """Machines divide vectors only of floats. Multiplying by a reciprocal lets a loop divide by a scalar once."""
+        bits = 64 if left.bits == 32 else 32
+        floats = float_type(bits, left.lanes)
+
+        def number(value: Value) -> ir.Value:
+            return self.ir.uitofp(value.handle, floats)
+
+        def every(value: float) -> ir.Value:
+            return ir.Constant(floats, [value] * left.lanes)
+
+        if left.bits <= 8:  # With m = 65535 // b, (a + 1) * m / 65536 is at least a / b and less than (a + 1) / b.
+            scale = self.ir.fptosi(self.ir.fdiv(every(0xFFFF), number(right)), integer_type(32, left.lanes))
+            return ((left.resize(16) + 1).resize(32) * self.wrap(scale).resize(16).resize(32) >> 16).resize(left.bits)
+        # (a + 1/2) / b is further from any integer than two roundings can move it.
+        quotient = self.ir.fmul(self.ir.fadd(number(left), every(0.5)), self.ir.fdiv(every(1), number(right)))
+        return self.wrap(self.ir.fptoui(quotient, left.handle.type))
 
     def invert(self, value: Value) -> Value:
         return value ^ -1
@@ -65,6 +85,27 @@ class LlvmBuilder:
     def from_float(self, pattern: Value, float_bits: int, bits: int) -> Value:
         number = self.ir.bitcast(pattern.resize(float_bits).handle, float_type(float_bits, pattern.lanes))
         return self.wrap(self.ir.fptosi(number, integer_type(bits, pattern.lanes)))
+
+    def as_float(self, pattern: Value) -> ir.Value:
+        """The llvmlite float, or vector of floats, that has these bits."""
+        return self.ir.bitcast(pattern.handle, float_type(pattern.bits, pattern.lanes))
+
+    def _bits_of(self, number: ir.Value, bits: int, lanes: int) -> Value:
+        return self.wrap(self.ir.bitcast(number, integer_type(bits, lanes)))
+
+    def float_binary(self, op: FloatOp, left: Value, right: Value) -> Value:
+        return self._bits_of(getattr(self.ir, op)(self.as_float(left), self.as_float(right)), left.bits, left.lanes)
+
+    def float_compare(self, op: FloatComparison, left: Value, right: Value) -> Value:
+        return self.wrap(self.ir.fcmp_ordered(op, self.as_float(left), self.as_float(right)))
+
+    def float_round(self, op: Rounding, value: Value) -> Value:
+        suffix, number = f"v{value.lanes}" * (value.lanes > 1) + f"f{value.bits}", self.as_float(value)
+        return self._bits_of(self.call(f"llvm.{op}.{suffix}", number.type, number), value.bits, value.lanes)
+
+    def float_resize(self, value: Value, bits: int) -> Value:
+        emit = self.ir.fpext if bits > value.bits else self.ir.fptrunc
+        return self._bits_of(emit(self.as_float(value), float_type(bits, value.lanes)), bits, value.lanes)
 
     def when(self, condition: Value) -> AbstractContextManager[object]:
         block: AbstractContextManager[object] = self.ir.if_then(condition.handle)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -21,10 +21,12 @@ from packedarray_kernels.core.programs import Plan
 
 from .._dtypes import numpy_dtype
 from .cache import forget_plans, kind_of, plan
+from .errstate import ARITHMETIC, Arithmetic
 from .operands import Array, Holder, unwrap, wrap
 
 # A planner, and its arguments before the operands' kinds.
 Request: TypeAlias = tuple[Callable[..., Plan], *tuple[Hashable, ...]]
+_Planner = TypeVar("_Planner", bound=Callable[..., Plan])
 
 # A program that only makes views and reads elements has by now spent as long on that as loading a compiler takes.
 _CALLS_BEFORE_COMPILING = 50_000
@@ -32,11 +34,25 @@ _MOST_LISTED_BITS = 8  # Up to here every scalar is made in advance, as looking 
 
 _calls = itertools.count()
 _compiled = False
+_arithmetic_planners: set[Callable[..., Plan]] = set()
+
+
+def arithmetic(planner: _Planner) -> _Planner:
+    """Marks a planner that takes `errstate`'s choice for overflow, as the keyword ``arithmetic``."""
+    _arithmetic_planners.add(planner)
+    return planner
+
+
+def _under(choice: Arithmetic, planner: Callable[..., Plan], *key: Hashable) -> Plan:
+    """Any choice but the default puts this planner and itself before a key, so the default's keys are no longer."""
+    return planner(*key, arithmetic=choice) if planner in _arithmetic_planners else plan(planner, *key)
 
 
 def in_python(finish: Callable[[Array], object] | None, request: Request, *arguments: object) -> Any:
     """An operand that comes back is its argument. A view is wrapped if any argument was."""
     operands = tuple(map(unwrap, arguments))
+    if (choice := ARITHMETIC.get()) != "wrap":
+        request = (_under, choice, *request)
     result = plan(*request, *map(kind_of, operands))(operands)
     for argument, operand in zip(arguments[::-1], operands[::-1], strict=True):
         if operand is result:
@@ -52,7 +68,7 @@ def _before_compiling(finish: Callable[[Array], object] | None, request: Request
         return in_python(finish, request, *arguments)
     from packedarray_kernels.cpu.twins import dispatcher
 
-    call, compute = (dispatcher(plan, end, Holder, Holder._public) for end in (None, as_scalar))
+    call, compute = (dispatcher(plan, end, Holder, Holder._public, ARITHMETIC, _under) for end in (None, as_scalar))
     _compiled = True
     forget_plans()
     return (compute if finish else call)(request, *arguments)

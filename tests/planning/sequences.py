@@ -8,6 +8,7 @@ import pytest
 
 import packedarray as pk
 from packedarray._planning import cache, dispatch
+from packedarray._planning.errstate import ARITHMETIC
 from packedarray._planning.operands import Holder
 from packedarray_kernels.core.device import Form, View
 from packedarray_kernels.cpu import twins
@@ -108,7 +109,8 @@ class ForgetfulCache:
             if name.startswith("packedarray.") and vars(module).get("plan") is self._sound:
                 self._patch.setattr(module, "plan", self._plan)
         for name, finish in [("call", None), ("compute", dispatch.as_scalar)]:
-            self._patch.setattr(dispatch, name, twins.dispatcher(self._plan, finish, Holder, pk.PackedArray))
+            twin = twins.dispatcher(self._plan, finish, Holder, pk.PackedArray, ARITHMETIC, dispatch._under)
+            self._patch.setattr(dispatch, name, twin)
         self._patch.setattr(sys.modules[__name__], "evaluate", self._watching(evaluate))
         self._is_inside = True  # Making the operands and checking the results are not under test.
 

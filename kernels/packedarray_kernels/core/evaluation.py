@@ -119,17 +119,18 @@ def _converted(node: Expression, value: Value, faults: list[Value], stored: bool
     source, target = node.arguments[0].exact, node.element
     if source.kind == target.kind == "f":
         return value.builder.float_resize(value, target.bits)
+    overflow = node.name.removeprefix("quiet_")
     if source.kind == "f":
-        value = floats.to_integer(value, source.bits, target, node.name, faults)
+        value = floats.to_integer(value, source.bits, target, overflow, faults if node.can_fault else [])
         source = Element("i", value.bits)
     if target.boolean:
         return value
     if target.kind == "f":
         return value.builder.to_float(value, source.signed or source.bits < value.bits, target.bits)
     low, high = shared_range(source, target)
-    if node.name == "saturate":
+    if overflow == "saturate":
         return value.maximum(low, signed=source.signed).minimum(high, signed=source.signed)
-    if node.name == "raise":
+    if overflow == "raise":
         faults.append((value - low) & ~(high - low))
         return value
     if stored or target.bits >= value.bits or (low, high) == (source.min, source.max):

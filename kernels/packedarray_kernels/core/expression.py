@@ -68,9 +68,9 @@ def array(slot: int, element: Element) -> Expression:
     return Expression("array", element, None, slot=slot)
 
 
-def scalar(slot: int, element: Element) -> Expression:
+def scalar(slot: int, element: Element, *, least: int | None = None) -> Expression:
     """An integer that is given with each call, and that ``element`` must hold."""
-    return Expression("scalar", element, None, slot=slot)
+    return Expression("scalar", element, None if least is None else (least, element.max), slot=slot)
 
 
 def constant(value: int) -> Expression:
@@ -144,6 +144,31 @@ def rewritten(root: Expression, change: Callable[[Expression, list[Expression]],
     for node in nodes(root):
         made[node] = change(node, [made[argument] for argument in node.arguments])
     return made[root]
+
+
+def compacted(root: Expression) -> tuple[Expression, list[int]]:
+    """The tree with the slots that it reads numbered from 0, and what each was."""
+    slots = sorted({node.slot for node in operands(root)})
+    numbers = {-1: -1} | {slot: number for number, slot in enumerate(slots)}
+
+    def change(node: Expression, arguments: list[Expression]) -> Expression:
+        return Expression(node.name, node.element, (node.low, node.high), tuple(arguments), numbers[node.slot])
+
+    return root if slots == list(range(len(slots))) else rewritten(root, change), slots
+
+
+def without_faults(root: Expression) -> Expression:
+    """The same tree, in which a node gives some value of its range where it would have refused one."""
+
+    def change(node: Expression, arguments: list[Expression]) -> Expression:
+        if node.name == "guard":
+            return arguments[1]
+        name = "wrap" if node.name == "raise" else node.name
+        if node.can_fault and arguments[0].element.kind == "f":
+            name = f"quiet_{name}"
+        return Expression(name, node.element, (node.low, node.high), tuple(arguments), node.slot)
+
+    return rewritten(root, change)
 
 
 def on_single_bits(root: Expression) -> Expression | None:

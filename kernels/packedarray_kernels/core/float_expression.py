@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Callable
 
@@ -15,7 +16,10 @@ _FORMATS = {32: (struct.Struct("f"), struct.Struct("i")), 64: (struct.Struct("d"
 def pattern_of(number: float, element: Element) -> int:
     """The bits of the nearest float, as a signed integer. It is how a `scalar` is passed."""
     as_float, as_integer = _FORMATS[element.bits]
-    pattern: int = as_integer.unpack(as_float.pack(number))[0]
+    try:
+        pattern: int = as_integer.unpack(as_float.pack(float(number)))[0]
+    except OverflowError:
+        return pattern_of(math.copysign(math.inf, number), element)
     return pattern
 
 
@@ -75,7 +79,7 @@ def _maximum(a: Expression, b: Expression) -> Expression:
 
 
 def _infinity(like: Expression) -> Expression:
-    return expression.constant(pattern_of(float("inf"), like.element))
+    return expression.constant(pattern_of(math.inf, like.element))
 
 
 # By NumPy's names. The arguments are floats of one type, but for the condition of "where".

@@ -6,6 +6,7 @@ Each does in about 100 ns what takes Python over 1 µs, and leaves whatever is u
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import Context, ContextVar
 from typing import Any
 
 import numpy as np
@@ -20,20 +21,31 @@ from .vectors import Pointer, Slot, VectorBuilder
 
 class _Dispatcher(Bound):
     plan, finish, holder_type, wrapper_type, view_type, array_type = Slot(), Slot(), Slot(), Slot(), Slot(), Slot()
+    variable, default, under = Slot(), Slot(), Slot()
 
 
 def dispatcher(
-    plan: Callable[..., Plan], finish: Callable[[Any], Any] | None, holder: type, wrapper: type
+    plan: Callable[..., Plan],
+    finish: Callable[[Any], Any] | None,
+    holder: type,
+    wrapper: type,
+    variable: ContextVar[Any],
+    under: Callable[..., Plan],
 ) -> Callable[..., Any]:
-    """`dispatch.call`, where a ``holder`` has a view in its slot ``_view``, and a ``wrapper`` is a new one."""
+    """`dispatch.call`, where a ``holder`` has a view in its slot ``_view``, and a ``wrapper`` is a new one.
+
+    If a context ``variable`` is not the very object that is its default, keys start with ``under`` and its value.
+    """
+    context = {"variable": variable, "default": Context().run(variable.get), "under": under}
     types = {"holder_type": holder, "wrapper_type": wrapper, "view_type": View, "array_type": np.ndarray}
-    return _Dispatcher.function(_dispatch, (holder,), plan=plan, finish=finish or 0, **types)
+    return _Dispatcher.function(_dispatch, (holder,), plan=plan, finish=finish or 0, **types, **context)
 
 
 def _dispatch(b: VectorBuilder, bound: Pointer, arguments: Pointer, count: Value, holder: type) -> Value:
     settings = _Dispatcher.of(bound)
     prefix, count, wraps = settings.object(arguments[0]), count - 1, b.variable(b.constant(0, 1))
-    key, operands = b.stack((prefix.length + count) * 8), new_object(b, "PyTuple_New", count)
+    longer_key, operands = b.stack((prefix.length + count + 2) * 8), new_object(b, "PyTuple_New", count)
+    key, longer_key[0] = longer_key + 16, settings.under
     with b.loop(0, prefix.length) as k:
         key[k] = prefix[k].address
     with b.loop(0, count) as k:
@@ -48,7 +60,12 @@ def _dispatch(b: VectorBuilder, bound: Pointer, arguments: Pointer, count: Value
         with b.when(operand.type.eq(settings.array_type)):
             kind.value = operand.dtype.address
         key[prefix.length + k] = kind.value
-    run = settings.object(python(b, "PyObject_Vectorcall", settings.plan, key, prefix.length + count, 0))
+    python(b, "PyContextVar_Get", settings.variable, 0, longer_key + 8)
+    choice = settings.object(longer_key[1])
+    extra = choice.address.ne(settings.default).resize(64) * 2
+    whole_key = key + (0 - extra * 8), extra + prefix.length + count
+    run = settings.object(python(b, "PyObject_Vectorcall", settings.plan, *whole_key, 0))
+    choice.release()
     made = b.variable(run.address)
     with b.when(run.address.ne(0)):
         key[0] = operands.address

@@ -205,7 +205,7 @@ def _running(job: UfuncJob, settings: Options, kinds: Sequence[Kind], positive_d
     run: Plan | None = compiled(device, program and program.guarded, refused)
     if run and program:
         return _with_float_scalars(run, program.float_slots, program.float_type)
-    if function is np.divmod and not device.is_host and len(kinds) == job.input_count:
+    if function is np.divmod and not faults.gives_warnings(device) and len(kinds) == job.input_count:
         parts = [
             _running(dataclasses.replace(job, function=part, types=[wanted]), settings, kinds)
             for part, wanted in zip((np.floor_divide, np.remainder), job.types, strict=True)

@@ -15,6 +15,7 @@ from packedarray_kernels.core.layout import WORD_BITS
 from packedarray_kernels.core.operations import OPERATIONS
 from packedarray_kernels.core.programs import Store
 
+from .._planning import faults
 from .._planning.cache import Kind
 from .._planning.operands import array_leaf, element_of_kind, probe_for
 from . import hazards
@@ -123,7 +124,8 @@ def program_for(
         if name not in float_expression.FORMULAS or not leaves or (asked and job.function in COMPARISONS):
             return None
         value = float_expression.apply(name, working, *leaves)
-        if device.is_host and job.function not in COMPARISONS:  # The host has NumPy for whatever else may warn.
+        if faults.gives_warnings(device) and job.function not in COMPARISONS:
+            # Whatever else may warn is left to NumPy.
             if name not in hazards.ON_FLOATS or mask or asked or (target and target.element is not result):
                 return None
             found = hazards.of_floats(name, value)
@@ -135,7 +137,7 @@ def program_for(
             name = _ON_BOOLS.get(name, name)
         if name in _DIVISIONS and positive_divisor and leaves[1].name == "scalar" and leaves[1].high > 1:
             leaves[1] = expression.scalar(leaves[1].slot, leaves[1].element, least=1)
-        elif name in _DIVISIONS and device.is_host:
+        elif name in _DIVISIONS and faults.gives_warnings(device):
             found = hazards.of_division(name, leaves, None if job.is_exact else job.numpy_types[0], mask)
         first = job.own_element(0) or (target and target.element)
         if name == "left_shift" and job.is_exact and first and first.bits <= WORD_BITS and not job.surely_fits:

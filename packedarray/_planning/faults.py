@@ -16,6 +16,11 @@ from .cache import compiled, plan
 from .values import fit_number, out_of_range
 
 
+def gives_warnings(device: Device) -> bool:
+    """Whether arithmetic there warns as NumPy's does. Any other device would have to be waited for."""
+    return device.is_host
+
+
 def _reducing(name: str, value: Expression, device: Device) -> Plan | None:
     """A plan that takes the operands of a larger expression, and reduces this part of it as if nothing faulted."""
     value = expression.without_faults(value)

@@ -40,7 +40,10 @@ MIXES = [
 ]
 
 # Python refuses a negative count, where NumPy shifts every bit out. Any count over 64 is alike in what is kept.
-SHIFTS = {
+# It also refuses to divide by zero, where NumPy gives zero.
+UNLIKE_PYTHON = {
+    "floor_divide": np.frompyfunc(lambda a, b: a // b if b else 0, 2, 1),
+    "remainder": np.frompyfunc(lambda a, b: a % b if b else 0, 2, 1),
     "left_shift": np.frompyfunc(lambda a, count: a << min(count, 128) if count >= 0 else 0, 2, 1),
     "right_shift": np.frompyfunc(lambda a, count: a >> (count if count >= 0 else 128), 2, 1),
 }
@@ -126,12 +129,13 @@ def float_column(element):
 
 def converted(number, target, overflow):
     """What `convert` means for one Python number. None is a fault."""
-    if number is None or number != number:
+    if number is None or (number != number and target.kind != "f"):
         return None
     if target.boolean:
         return int(number != 0)
     if target.kind == "f":
-        return int(np.array(number).astype(f"f{target.bits // 8}").view(f"u{target.bits // 8}"))
+        with np.errstate(over="ignore"):
+            return int(np.array(number).astype(f"f{target.bits // 8}").view(f"u{target.bits // 8}"))
     whole = number if number in (math.inf, -math.inf) else int(number)
     if overflow == "saturate":
         return min(max(whole, target.min), target.max)
@@ -152,7 +156,7 @@ def exact(node, columns):
         numbers = [converted(number, node.element, node.name) for number in arguments[0]]
     else:
         typed = zip(arguments, OPERATIONS[node.name].reads, strict=True)
-        function = SHIFTS.get(node.name) or getattr(np, node.name)
+        function = UNLIKE_PYTHON.get(node.name) or getattr(np, node.name)
         numbers = list(map(int, function(*(np.array(a, bool if read == "t" else object) for a, read in typed))))
     assert all(number is None or node.low <= number <= node.high for number in numbers), describe(node)
     return numbers

@@ -1,4 +1,4 @@
-"""Emit SPIR-V or LLVM IR that reads and writes packed words."""
+"""Emit SPIR-V, LLVM IR, GLSL or C that reads and writes packed words."""
 
 from __future__ import annotations
 
@@ -13,18 +13,22 @@ from typing import Any
 # The options that go to the emitter as they are: each one's type, placeholder and help.
 _OPTIONS = {
     "store": (str, "HOW", "clear_set (default) or cas"),
-    "order": (str, "ORDER", "memory order of the atomics: acq_rel (default) or relaxed"),
-    "index_bits": (int, "N", "32 (SPIR-V's default) or 64 (LLVM's)"),
+    "order": (str, "ORDER", "memory order of the atomics: acq_rel, or relaxed (the default of GLSL and C)"),
+    "index_bits": (int, "N", "32 (the default of SPIR-V and GLSL) or 64 (of LLVM and C)"),
     "name": (str, "NAME", "the name of the entry point or function"),
+    "granularity": (str, "UNIT", "pack and unpack: element (SPIR-V's default) or word (LLVM's)"),
+    "spirv_version": (str, "X.Y", "1.0 to 1.3 (default)"),
     "word_bits": (int, "N", "LLVM: 8, 16, 32 (default) or 64"),
     "capabilities": (str, "A,B", "SPIR-V: all that the target has, such as Int8,StorageBuffer8BitAccess"),
-    "storage_class": (str, "CLASS", "SPIR-V load and store: StorageBuffer (default) or Workgroup"),
-    "descriptor_set": (int, "N", "SPIR-V load and store: the set of the words (default 0)"),
-    "binding": (int, "N", "SPIR-V load and store: the binding of the words (default 0)"),
+    "storage_class": (str, "CLASS", "SPIR-V and GLSL load and store: StorageBuffer (default) or Workgroup"),
+    "descriptor_set": (int, "N", "SPIR-V and GLSL load and store: the set of the words (default 0)"),
+    "binding": (int, "N", "SPIR-V and GLSL load and store: the binding of the words (default 0)"),
+    "words": (str, "NAME", "GLSL load and store: an array that your shader declares"),
     "offset_bits": (int, "N", "bit fields: the width of the offset (default 32)"),
     "count_bits": (int, "N", "bit fields: the width of the count (default 32)"),
     "lanes": (int, "N", "bit fields: the vector length (default 1)"),
 }
+_TARGETS = {".ll": "llvm", ".glsl": "glsl", ".c": "c", ".h": "c", ".cu": "c", ".cuh": "c"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target",
         type=lambda name: name.lower().replace("-", ""),
-        choices=("spirv", "llvm"),
-        help="default: llvm if FILE ends in .ll, otherwise spirv",
+        choices=("spirv", "llvm", "glsl", "c"),
+        help="default: what FILE's suffix says (.ll, .glsl, .c, .h, .cu or .cuh), otherwise spirv",
     )
     parser.add_argument("-o", "--output", metavar="FILE", default="-", help="default: standard output")
     parser.add_argument(
@@ -64,7 +68,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("--bit-strides and --bit-offset describe a layout: give its --shape too")
     path = Path(arguments.output)
     suffix = path.suffix.lower()
-    if (arguments.target or ("llvm" if suffix == ".ll" else "spirv")) == "llvm":
+    target = arguments.target or _TARGETS.get(suffix, "spirv")
+    if target in ("glsl", "c"):
+        data, binary = compiler.emit_source(arguments.op, arguments.dtype, language=target, **options).encode(), False
+    elif target == "llvm":
         data, binary = compiler.emit_llvm(arguments.op, arguments.dtype, **options).encode(), False
     else:
         data, binary = compiler.emit_spirv(arguments.op, arguments.dtype, **options), True

@@ -57,10 +57,18 @@ class Addressing:
 
     def when_in_layout(self, index: Value) -> AbstractContextManager[object]:
         """What is emitted inside runs only if the layout has an element ``index``."""
-        if self._layout is None:
-            return nullcontext()
-        lengths, _, _ = self._numbers(self._layout)
-        return self._builder.when(index.less(reduce(mul, lengths, self._one), signed=False))
+        size = self.size()
+        return nullcontext() if size is None else self._builder.when(index.less(size, signed=False))
+
+    def size(self) -> Value | None:
+        return None if self._layout is None else reduce(mul, self._numbers(self._layout)[0], self._one)
+
+    def row_length(self) -> Value | None:
+        """The length of the last axis, once axes are merged. None if all the elements are one dense row."""
+        if self._layout is None or self._layout.bit_strides is None:
+            return None
+        lengths, _, _ = self._numbers(_merged(self._layout))
+        return lengths[-1] if len(lengths) > 1 else None
 
     def last_word_index(self, place: Place) -> Value:
         spans_words = self._straddles or self._bits > self._word_bits
@@ -84,6 +92,14 @@ class Addressing:
         if self._unit != self._bits:
             return emulation.locate_bit(position, self._straddles, self._word_bits)
         return emulation.locate(position, self._bits, self._word_bits)._replace(straddles=self._straddles)
+
+
+def dense_row_length(layout: Layout | None, bits: int) -> Extent:
+    """How many elements at a time follow one another with no gap. None is all of them, or a dynamic number."""
+    if layout is None or layout.bit_strides is None:
+        return None
+    merged = _merged(layout)
+    return merged.shape[-1] if merged.bit_strides and merged.bit_strides[-1] == bits else 1
 
 
 def _merged(layout: Layout) -> Layout:

@@ -9,13 +9,17 @@ from llvmlite import binding, ir
 from packedarray._dtypes import DTypeLike
 from packedarray_kernels.core.builder import Value
 from packedarray_kernels.emit.folding import Folding
-from packedarray_kernels.emit.llvm import LlvmBuilder, LlvmMemory, integer_type
+from packedarray_kernels.emit.llvm import LlvmBuilder, LlvmMemory, float_type, integer_type
 
+from . import _bulk as bulk
 from . import _operations as operations
 from ._addressing import Addressing
 from ._layout import dynamic_names
 from ._operations import VALUE_BITS, Elements
 from ._request import ACCESSORS, INDEXED, KERNELS, Options, Request, parse_request
+
+# On Apple silicon, RISC-V and others, a C caller expects a char or a short to come back extended to a whole register.
+_NARROW_C_WIDTHS = (8, 16)
 
 
 def emit_llvm(op: str, dtype: DTypeLike, **options: Unpack[Options]) -> str:
@@ -27,11 +31,13 @@ def emit_llvm(op: str, dtype: DTypeLike, **options: Unpack[Options]) -> str:
         A kernel, which loops: "scatter", "gather", "pack" or "unpack". Or a function of one element or value:
         "load", "store", "bitfield_insert", "bitfield_sextract" or "bitfield_uextract".
     dtype : dtype
-        Any packed dtype. The bit-field ops take the integer ones, "int64" and "uint64".
+        Any packed dtype, or "float32". The bit-field ops take the integer ones, "int64" and "uint64".
     store, order, layout, name, offset_bits, count_bits
         As in `emit_spirv`.
     index_bits : {64, 32}
         The width of indices and counts, which are unsigned.
+    granularity : {"word", "element"}
+        Whether "pack" and "unpack" move whole words, with atomics only on a word that is shared, or single elements.
     word_bits : {32, 8, 16, 64}
         The width of each access to the words. The bytes are the same for all four.
     lanes : int, default 1
@@ -99,40 +105,46 @@ def _kernel(module: ir.Module, request: Request) -> None:
     types |= {"values": _pointer(VALUE_BITS)} | dict.fromkeys(("count", *names), index_type)
     builder, arguments = _begin(module, request.name, ir.VoidType(), types)
     dynamic = [builder.wrap(arguments[name]) for name in names]
-    with builder.loop(0, builder.wrap(arguments["count"]).resize(64)) as position:
-        if request.op in INDEXED:
-            index = LlvmMemory(builder, arguments["indices"], index_bits).load(position)
-        else:
-            index = position.resize(index_bits)
-        operations.kernel_step(
-            request.op,
-            _elements(builder, request, arguments["words"]),
-            Addressing(builder, request, request.word_bits, dynamic),
-            index=index,
-            word_count=builder.wrap(arguments["word_count"]),
-            values=LlvmMemory(builder, arguments["values"], VALUE_BITS),
-            position=position,
+    elements, values = _elements(builder, request, arguments["words"]), LlvmMemory(builder, arguments["values"])
+    addressing = Addressing(builder, request, request.word_bits, dynamic)
+    count, word_count = builder.wrap(arguments["count"]), builder.wrap(arguments["word_count"])
+    if bulk.owns_words(request):
+        bulk.move_runs(
+            request, elements, addressing, word_count=word_count, values=values, count=count, invocation=None
         )
+    else:
+        with builder.loop(0, count.resize(64)) as position:
+            if request.op in INDEXED:
+                index = LlvmMemory(builder, arguments["indices"], index_bits).load(position)
+            else:
+                index = position.resize(index_bits)
+            operations.kernel_step(
+                request.op, elements, addressing, index=index, word_count=word_count, values=values, position=position
+            )
     builder.ir.ret_void()
 
 
 def _accessor(module: ir.Module, request: Request) -> None:
     widths = operations.accessor_parameters(request, VALUE_BITS)
-    types = {"words": _pointer(request.word_bits)} | {name: integer_type(bits) for name, bits in widths.items()}
-    result_type = integer_type(VALUE_BITS) if request.op == "load" else ir.VoidType()
-    builder, arguments = _begin(module, request.name, result_type, types)
-    elements = _elements(builder, request, arguments.pop("words"))
-    values = [builder.wrap(argument) for argument in arguments.values()]
+    value_type = float_type(VALUE_BITS) if request.floating else integer_type(VALUE_BITS)
+    types = {"words": _pointer(request.word_bits)}
+    types |= {name: value_type if name == "value" else integer_type(bits) for name, bits in widths.items()}
+    builder, arguments = _begin(module, request.name, value_type if request.op == "load" else ir.VoidType(), types)
+    elements = _elements(builder, request, arguments["words"])
+    # A cast of an integer to its own type emits nothing.
+    values = [builder.wrap(builder.ir.bitcast(arguments[name], integer_type(bits))) for name, bits in widths.items()]
     result = operations.access(request, builder, elements, values, word_bits=request.word_bits, value_bits=VALUE_BITS)
     if result is None:
         builder.ir.ret_void()
     else:
-        builder.ir.ret(result.handle)
+        builder.ir.ret(builder.ir.bitcast(result.handle, value_type))
 
 
 def _bitfield(module: ir.Module, request: Request) -> None:
     shapes = operations.bitfield_parameters(request, request.element.bits)
     types = {name: integer_type(*shape) for name, shape in shapes.items()}
     builder, arguments = _begin(module, request.name, types["base"], types)
+    if request.lanes == 1 and request.element.bits in _NARROW_C_WIDTHS:
+        builder.ir.function.return_value.add_attribute("signext" if request.element.signed else "zeroext")
     values = [builder.wrap(argument) for argument in arguments.values()]
     builder.ir.ret(operations.bitfield_result(request.op, builder, values).handle)

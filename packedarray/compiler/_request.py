@@ -1,4 +1,4 @@
-"""What to emit: the op, dtype and options, checked once for both targets."""
+"""What to emit: the op, dtype and options, checked once for every target."""
 
 from __future__ import annotations
 
@@ -12,22 +12,24 @@ from packedarray import PackedArray
 from packedarray._dtypes import DType, DTypeLike, element_of
 from packedarray_kernels.core.element import Element
 from packedarray_kernels.core.layout import WORD_BITS, StoreMode
-from packedarray_kernels.emit.spirv_module import Capability
+from packedarray_kernels.emit.spirv_module import VERSIONS, Capability
 
 from ._checks import WIDTHS, integer, keyword
+from ._identifiers import array_name, identifier
 from ._layout import Layout, check_reach, position_unit
 
-Target: TypeAlias = Literal["spirv", "llvm"]
+Target: TypeAlias = Literal["spirv", "llvm", "glsl", "c"]
 
 KERNELS = ("scatter", "gather", "pack", "unpack")
 ACCESSORS = ("load", "store")
 BITFIELDS = ("bitfield_insert", "bitfield_sextract", "bitfield_uextract")
 OPS = KERNELS + ACCESSORS + BITFIELDS
 INDEXED = ("scatter", "gather")
+BULK = ("pack", "unpack")
 WRITERS = ("scatter", "pack", "store")
 
 _MAX_NAME_LENGTH = 255
-_MAX_LANES = {"spirv": 4, "llvm": 64}
+_MAX_LANES = {"spirv": 4, "llvm": 64, "glsl": 4, "c": 1}
 
 
 class Options(TypedDict, total=False):
@@ -36,11 +38,14 @@ class Options(TypedDict, total=False):
     index_bits: int
     layout: Layout | PackedArray | None
     name: str
+    granularity: str
     word_bits: int
+    spirv_version: str
     capabilities: str | Iterable[str] | None
     storage_class: str
     descriptor_set: int
     binding: int
+    words: str
     offset_bits: int
     count_bits: int
     lanes: int
@@ -48,35 +53,57 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """A float32 is ``floating``, and its ``element`` is the unsigned one that has its bits."""
+
     op: str
     element: Element
     name: str
     index_bits: int
+    floating: bool = False
     store: StoreMode = "clear_set"
     order: str = "acq_rel"
     layout: Layout | None = None
+    granularity: str = "element"
     word_bits: int = WORD_BITS
+    spirv_version: str = "1.3"
     capabilities: frozenset[Capability] | None = None
     storage_class: str = "StorageBuffer"
     descriptor_set: int = 0
     binding: int = 0
+    words: str | None = None
     offset_bits: int = 32
     count_bits: int = 32
     lanes: int = 1
+
+    @property
+    def for_opencl(self) -> bool:
+        return Capability.Kernel in (self.capabilities or ())
 
 
 # The options that mean something only to some ops or to one target. The others refuse all but the default.
 _OPS_OF = {
     **dict.fromkeys(("layout", "word_bits"), KERNELS + ACCESSORS),
-    **dict.fromkeys(("storage_class", "descriptor_set", "binding"), ACCESSORS),
+    **dict.fromkeys(("storage_class", "descriptor_set", "binding", "words"), ACCESSORS),
+    "granularity": BULK,
     **dict.fromkeys(("offset_bits", "count_bits", "lanes"), BITFIELDS),
 }
+_SPIRV_ONLY = dict.fromkeys(
+    ("capabilities", "spirv_version"), "it describes a SPIR-V target; leave it out, or emit SPIR-V"
+)
+_SHADER_ONLY = dict.fromkeys(
+    ("storage_class", "descriptor_set", "binding"), "it describes a SPIR-V target or GLSL; leave it out, or emit those"
+)
+_GLSL_ONLY = {"words": "it names an array in a GLSL shader; leave it out, or emit GLSL"}
+_NOT_IN_SOURCE = {
+    "word_bits": "the atomics of GLSL and CUDA work on 32-bit words; leave it out, or use emit_llvm",
+    **dict.fromkeys(("offset_bits", "count_bits"), "the language converts an argument of another width; leave it out"),
+}
 _FOREIGN = {
-    "spirv": {"word_bits": "SPIR-V's atomics work on 32-bit words; for narrow storage, list its capability"},
-    "llvm": dict.fromkeys(
-        ("capabilities", "storage_class", "descriptor_set", "binding"),
-        "it describes a SPIR-V target; leave it out, or emit SPIR-V",
-    ),
+    "spirv": _GLSL_ONLY
+    | {"word_bits": "SPIR-V's atomics work on 32-bit words; for narrow storage, list its capability"},
+    "llvm": _SPIRV_ONLY | _SHADER_ONLY | _GLSL_ONLY,
+    "glsl": _SPIRV_ONLY | _NOT_IN_SOURCE,
+    "c": _SPIRV_ONLY | _SHADER_ONLY | _GLSL_ONLY | _NOT_IN_SOURCE,
 }
 
 # What each name grants. Those that change nothing are here so that a compute target's list can be pasted in.
@@ -90,7 +117,16 @@ _GRANTS = {
     ),
     **dict.fromkeys(
         (
-            *("Matrix", "Float16", "StoragePushConstant8", "StoragePushConstant16"),
+            *(
+                "Matrix",
+                "Float16",
+                "Float16Buffer",
+                "Vector16",
+                "GenericPointer",
+                "Groups",
+                "StoragePushConstant8",
+                "StoragePushConstant16",
+            ),
             *("VariablePointers", "VariablePointersStorageBuffer", "GroupNonUniform"),
         ),
         Capability.Shader,
@@ -99,10 +135,8 @@ _GRANTS = {
 
 
 def parse_request(target: Target, op: str, dtype: DTypeLike, options: Options) -> Request:
-    op = keyword("op", op, OPS)
-    element = _bitfield_element(dtype) if op in BITFIELDS else element_of(dtype)
-    name = "main" if target == "spirv" and op in KERNELS else op
-    request = Request(op, element, name, index_bits=32 if target == "spirv" else 64)
+    request = _defaults(target, keyword("op", op, OPS), dtype)
+    op, element = request.op, request.element
     changes: dict[str, Any] = {}
     for option, given in options.items():
         if option not in Options.__annotations__:
@@ -120,6 +154,8 @@ def parse_request(target: Target, op: str, dtype: DTypeLike, options: Options) -
             ops = ", ".join(_OPS_OF[option])
             raise ValueError(f"{option} does not apply to {op!r}: leave it out; it is for {ops}")
         changes[option] = value
+    if changes.get("granularity") == "word" and options.get("order") is None:
+        changes["order"] = "relaxed"  # Most of its stores are plain, and the dispatch orders them all.
     request = replace(request, **changes)
     if request.layout is not None:
         unit = position_unit(request.layout, element.bits)
@@ -127,8 +163,29 @@ def parse_request(target: Target, op: str, dtype: DTypeLike, options: Options) -
     return request
 
 
+def _defaults(target: Target, op: str, dtype: DTypeLike) -> Request:
+    floating = op not in BITFIELDS and _dtype_name(dtype) == "float32"
+    element = _bitfield_element(dtype) if op in BITFIELDS else element_of("uint32" if floating else dtype)
+    return Request(
+        op,
+        element,
+        name="main" if target == "spirv" and op in KERNELS else op,
+        index_bits=32 if target in ("spirv", "glsl") else 64,
+        floating=floating,
+        order="relaxed" if target in ("glsl", "c") else "acq_rel",
+        # A SPIR-V kernel's granularity decides its dispatch. An LLVM kernel's caller sees only the speed.
+        granularity="word" if target == "llvm" and op in BULK else "element",
+    )
+
+
 def _parse(target: Target, option: str, given: Any, element: Element) -> object:
     match option:
+        case "granularity":
+            return keyword(option, given, ("element", "word"))
+        case "spirv_version":
+            return keyword(option, str(given) if isinstance(given, float) else given, VERSIONS)
+        case "words":
+            return array_name(given)
         case "store":
             return keyword(option, given, ("clear_set", "cas"))
         case "order":
@@ -148,20 +205,15 @@ def _parse(target: Target, option: str, given: Any, element: Element) -> object:
         case "layout":
             return _layout(given, element)
         case _:
-            return _name(given)
+            return _symbol(given) if target in ("spirv", "llvm") else identifier(_symbol(given))
 
 
 def _capabilities(names: str | Iterable[str]) -> frozenset[Capability]:
-    """What a target with these capabilities allows. Shader and Linkage are always allowed."""
-    allowed = {Capability.Shader, Capability.Linkage}
+    """What a target with these capabilities allows. Shader, Addresses and Linkage are always allowed."""
+    allowed = {Capability.Shader, Capability.Addresses, Capability.Linkage}
     if not isinstance(names, Iterable):
         raise TypeError(f"capabilities takes names, not {names!r}: pass a list such as ['Int8']")
     for name in names.replace(",", " ").split() if isinstance(names, str) else names:
-        if str(name).strip().lower() == "kernel":
-            raise ValueError(
-                "capabilities has 'Kernel': an OpenCL module reaches memory through raw pointers, and the "
-                "emulation needs a Shader module's arrays of words; leave it out, or use emit_llvm"
-            )
         allowed.add(_GRANTS[keyword("capabilities", name, _GRANTS)])
     return frozenset(allowed)
 
@@ -183,7 +235,7 @@ def layout_of(array: PackedArray) -> Layout:
     return Layout(array.shape, array.bit_strides, array.bit_offset if array.size else 0)
 
 
-def _name(given: object) -> str:
+def _symbol(given: object) -> str:
     if not isinstance(given, str):
         raise TypeError(f"name takes a string, not {given!r}")
     if not 0 < len(given) <= _MAX_NAME_LENGTH:
@@ -193,9 +245,13 @@ def _name(given: object) -> str:
     return given
 
 
+def _dtype_name(dtype: DTypeLike) -> str:
+    return str(dtype).strip().lower() if isinstance(dtype, str | DType) else np.dtype(dtype).name
+
+
 def _bitfield_element(dtype: DTypeLike) -> Element:
     """A packed integer dtype, or a 64-bit one: a base is a value and need not fit in a word."""
-    name = str(dtype).strip().lower() if isinstance(dtype, str | DType) else np.dtype(dtype).name
+    name = _dtype_name(dtype)
     element = Element(name[0], 64) if name in ("int64", "uint64") else element_of(dtype)
     if element.boolean:
         raise TypeError(f"dtype={dtype!r} has no bit fields: use an integer dtype of 1 to 32, or 64, bits")

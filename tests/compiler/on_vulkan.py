@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from packedarray.compiler import emit_spirv
+from packedarray.compiler._dispatcher import Dispatcher
 from packedarray.compiler._spirv import begin_entry_point
 from packedarray.compiler._vulkan import open_device
 from packedarray_kernels.emit.spirv import SpirvBuilder, SpirvMemory
@@ -23,13 +24,13 @@ def device():
     cleanup = ExitStack()
     atexit.register(cleanup.close)
     try:
-        return cleanup.enter_context(open_device(LAVAPIPE, set(Capability)))
+        return Dispatcher(cleanup, open_device(cleanup, LAVAPIPE, set(Capability)))
     except (ImportError, RuntimeError, ValueError) as error:
         pytest.skip(f"needs the vulkan extra, and lavapipe from mesa-vulkan-drivers: {tools.INSTALL} ({error})")
 
 
 def dispatch(module, buffers, count, result):
-    return device().dispatch(module, "main", buffers, -(-count // 64), result)
+    return device().dispatch(module, "main", buffers, count, result)[0]
 
 
 def kernel(op, dtype, words, indices, values, dynamic=(), **options):
@@ -81,7 +82,7 @@ def _caller(callee, parameters, result, row_count, workgroup):
     if workgroup:
         bits, length = workgroup
         array = module.declare(Op.TypeArray, builder.type(bits), builder.constant(length, 32).handle)
-        leading = [builder.variable("shared", StorageClass.Workgroup, array)]
+        leading = [builder.global_variable("shared", StorageClass.Workgroup, array)]
         types.insert(0, leading[0].type)
         words, shared = bind(bits, 0), SpirvMemory(builder, leading[0], bits, bits, False, StorageClass.Workgroup)
     if isinstance(callee, str):

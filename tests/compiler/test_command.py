@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from packedarray._cli import main
-from packedarray.compiler import Layout, emit_llvm, emit_spirv
+from packedarray.compiler import Layout, emit_llvm, emit_source, emit_spirv
 from packedarray.compiler._request import OPS
 from tests.compiler import tools
 from tests.support import run_python
@@ -27,6 +27,8 @@ def test_the_suffix_chooses_the_format(tmp_path):
     tools.require("spirv-dis")
     assert emit("load uint3 -o", tmp_path / "a.LL") == emit("load uint3 -o", tmp_path / "a.spvasm") == 0
     assert (tmp_path / "a.LL").read_text() == emit_llvm("load", "uint3")
+    assert emit("load uint3 -o", tmp_path / "a.h") == 0
+    assert (tmp_path / "a.h").read_text() == emit_source("load", "uint3", language="c")
     assert "OpCapability Linkage" in (tmp_path / "a.spvasm").read_text()
 
 
@@ -51,8 +53,13 @@ def test_the_suffix_chooses_the_format(tmp_path):
             "bitfield_uextract int64 --lanes 2 --offset-bits 8 --count-bits 16",
             emit_spirv("bitfield_uextract", "int64", lanes=2, offset_bits=8, count_bits=16),
         ),
+        (
+            "pack int4 --granularity word --spirv-version 1.0",
+            emit_spirv("pack", "int4", granularity="word", spirv_version="1.0"),
+        ),
+        ("load int4 --target GLSL --words codes", emit_source("load", "int4", language="glsl", words="codes").encode()),
     ],
-    ids=["store", "workgroup", "layout", "bitfield"],
+    ids=["store", "workgroup", "layout", "bitfield", "words", "source"],
 )
 def test_options(line, expected, capsysbinary):
     assert emit(line) == 0

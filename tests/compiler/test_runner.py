@@ -1,17 +1,21 @@
 """run_vulkan on packed arrays."""
 
+import gc
 import os
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import packedarray as pk
-from packedarray.compiler import Layout, _vulkan, emit_spirv, run_vulkan
+from packedarray.compiler import Layout, VulkanDevice, _dispatcher, _vulkan, emit_spirv, run_vulkan
+from packedarray.compiler._dispatcher import Dispatcher
 from tests.compiler import on_vulkan
+from tests.support import Embedded, random_values, run_python
 
 VIEWS = {
     "whole": lambda a: a,
@@ -75,14 +79,14 @@ def test_other_bytes_in_the_same_words_are_left_alone():
 
 
 def test_only_the_stored_elements_are_written_back(monkeypatch):
-    array, dispatch = pk.zeros(4, pk.uint4), _vulkan.VulkanDevice.dispatch
+    array, dispatch = pk.zeros(4, pk.uint4), Dispatcher.dispatch
 
     def with_another_writer(*arguments):
         result = dispatch(*arguments)
         array[1] = 5
         return result
 
-    monkeypatch.setattr(_vulkan.VulkanDevice, "dispatch", with_another_writer)
+    monkeypatch.setattr(Dispatcher, "dispatch", with_another_writer)
     assert run("scatter", array, [0], [7]).unpack().tolist() == [7, 5, 0, 0]
 
 
@@ -163,15 +167,114 @@ def test_a_driver_error_is_reported_and_frees_everything(calls, monkeypatch):
 
 
 def test_a_missing_feature_is_named(monkeypatch):
-    monkeypatch.setattr(_vulkan.VulkanDevice, "_supports", lambda *arguments: False)
+    monkeypatch.setattr(_vulkan.LogicalDevice, "_supports", lambda *arguments: False)
     with pytest.raises(RuntimeError, match="lacks shaderInt64, which the module's Int64 needs"):
         run("unpack", pk.zeros(3, pk.int4), index_bits=64)
 
 
-@pytest.mark.parametrize(("dtype", "size", "what"), [("uint32", 2**29, "words"), ("bool", 2**30, "values")])
-def test_a_buffer_over_the_limit(dtype, size, what):
-    with pytest.raises(ValueError, match=rf"the {what} take \d+ bytes.*at most \d+"):
-        run("unpack", pk.zeros(size, dtype))
+def test_work_over_the_devices_own_limit():
+    size = on_vulkan.device().buffer_limit // 4 + 70
+    array = pk.zeros(size, pk.bool_)
+    array[[5, size // 2, -1]] = True
+    assert np.flatnonzero(run("unpack", array, granularity="word")).tolist() == [5, size // 2, size - 1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "placing", "shape", "options"),
+    [
+        (pk.uint3, "dense", (3000,), {"granularity": "word"}),
+        (pk.int12, "transposed", (30, 25), {"store": "cas", "index_bits": 64}),
+        (pk.int21, "reversed", (2, 200), {"spirv_version": "1.0"}),
+    ],
+)
+def test_work_is_split_to_fit_the_buffers(dtype, placing, shape, options, rng, monkeypatch):
+    monkeypatch.setattr(_dispatcher, "_LARGEST_BUFFER_BYTES", 800)
+    sizes, dispatch = [], Dispatcher.dispatch
+
+    def measured(self, module, name, buffers, *rest):
+        sizes.extend(4 * given if isinstance(given, int) else given.nbytes for given in buffers.values())
+        return dispatch(self, module, name, buffers, *rest)
+
+    monkeypatch.setattr(Dispatcher, "dispatch", measured)
+    held = Embedded(random_values(rng, dtype, shape), dtype, placing, rng)
+    array, expected = held.array, random_values(rng, dtype, shape)
+    indices = rng.permutation(array.size)[:600].reshape(2, -1)
+
+    def module(op):
+        chosen = options if "pack" in op else options | {"granularity": None}
+        return emit_spirv(op, dtype, layout=None if placing == "dense" else array, **chosen)
+
+    with VulkanDevice(on_vulkan.LAVAPIPE) as gpu:
+        assert_array_equal(gpu.run(module("unpack"), array), held.values, strict=True)
+        assert_array_equal(gpu.run(module("gather"), array, indices), held.values.flat[indices], strict=True)
+        gpu.run(module("pack"), array, values=expected)
+        held.check(expected)
+        expected.flat[indices] = np.arange(indices.shape[1]) % 4
+        gpu.run(module("scatter"), array, indices, np.arange(indices.shape[1]) % 4)
+        held.check(expected)
+    assert 400 < max(sizes) <= 800
+
+
+def test_a_device_keeps_what_it_can_and_frees_it_on_closing(calls, rng):
+    live, enabled = calls
+    unpack, wide = emit_spirv("unpack", "int4"), emit_spirv("unpack", "int4", index_bits=64)
+    with VulkanDevice(on_vulkan.LAVAPIPE) as gpu:
+        for module, size in [(unpack, 9), (unpack, 9), (wide, 5000), (unpack, 3), (unpack, 20_000), (wide, 1)]:
+            values = rng.integers(-8, 8, size, np.int8)
+            assert_array_equal(gpu.run(module, pk.asarray(values, pk.int4)), values)
+        assert (len(enabled), live["Pipeline"], live["Buffer"]) == (1, 2, 4)
+    assert list(live.values()) == [0] * 10
+    gpu.close()
+    with pytest.raises(ValueError, match="is closed"):
+        gpu.run(unpack, pk.zeros(1, pk.int4))
+
+
+def test_a_forgotten_device_is_freed_and_so_are_old_pipelines(calls, monkeypatch):
+    monkeypatch.setattr(_dispatcher, "_PIPELINES_KEPT", 2)
+    gpu, array = VulkanDevice(on_vulkan.LAVAPIPE), pk.asarray([-3], pk.int4)
+    for name in "abca":
+        assert gpu.run(emit_spirv("unpack", "int4", name=name), array).tolist() == [-3]
+    assert calls[0]["Pipeline"] == 2
+    del gpu
+    gc.collect()
+    assert not any(calls[0].values())
+
+
+def test_a_device_works_after_an_interrupt_and_from_several_threads(monkeypatch):
+    import vulkan
+
+    def interrupt(queue):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    def round_trip(value):
+        array = pk.full(1000 + value, value, pk.uint8)
+        return set(gpu.run(module, array).tolist())
+
+    module = emit_spirv("unpack", "uint8")
+    with VulkanDevice(on_vulkan.LAVAPIPE) as gpu, ThreadPoolExecutor(4) as pool:
+        monkeypatch.setattr(vulkan, "vkQueueWaitIdle", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            round_trip(1)
+        assert list(pool.map(round_trip, range(40))) == [{value} for value in range(40)]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_is_told_to_open_its_own():
+    printed = run_python(
+        """
+        import os, sys, packedarray as pk
+        from packedarray.compiler import VulkanDevice, emit_spirv
+        with VulkanDevice("llvmpipe") as gpu:
+            if os.fork() == 0:
+                try:
+                    gpu.run(emit_spirv("unpack", "int4"), pk.zeros(1, "int4"))
+                except RuntimeError as error:
+                    sys.exit(print(error))
+            os.wait()
+        """
+    )
+    assert "before this process was forked" in printed
 
 
 def test_choosing_a_device():

@@ -11,6 +11,12 @@ import pytest
 
 INSTALL = "run .ci/install-compiler-tools and put .tools/bin on PATH"
 VULKAN, UNIVERSAL = "vulkan1.1", "spv1.3"
+PACKAGES = {
+    "mlir": "mlir-22-tools",
+    "glslang": "glslang-tools",
+    "spirv-cross": "spirv-cross",
+    "spirv": "spirv-tools 2025.5 or later",
+}
 
 
 class ToolError(Exception):
@@ -19,7 +25,7 @@ class ToolError(Exception):
 
 def require(program):
     if shutil.which(program) is None:
-        package = "mlir-22-tools" if program.startswith("mlir") else "spirv-tools 2025.5 or later"
+        package = next((name for start, name in PACKAGES.items() if program.startswith(start)), program)
         pytest.skip(f"needs {program} from {package}: {INSTALL}")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-from ..core.builder import AtomicOp, BinaryOp, Comparison, Value
+from ..core.builder import AtomicOp, BinaryOp, Comparison, FloatComparison, FloatOp, Rounding, Value
 from ..core.emulation import sign_extend
 from .folding import SIGNED, Folding
 from .spirv_module import (
@@ -39,9 +39,18 @@ _OPCODES = {
     "ule": Op.ULessThanEqual,
     "slt": Op.SLessThan,
     "sle": Op.SLessThanEqual,
+    "fadd": Op.FAdd,
+    "fsub": Op.FSub,
+    "fmul": Op.FMul,
+    "fdiv": Op.FDiv,
+    "oeq": Op.FOrdEqual,
+    "olt": Op.FOrdLessThan,
+    "ole": Op.FOrdLessThanEqual,
 }
+_GLSL_FUNCTIONS = {"rint": 2, "floor": 8}  # RoundEven and Floor
 _LOGICAL = {"and": Op.LogicalAnd, "or": Op.LogicalOr, "xor": Op.LogicalNotEqual}
 _ATOMICS = {"and": Op.AtomicAnd, "or": Op.AtomicOr, "xor": Op.AtomicXor}
+_WRITING_ATOMICS = {*_ATOMICS.values(), Op.AtomicCompareExchange}
 
 _NO_CONTROL = 0
 _RELAXED, _ACQUIRE, _RELEASE, _ACQUIRE_RELEASE = 0x0, 0x2, 0x4, 0x8
@@ -58,9 +67,9 @@ def arithmetic_needs(*widths: int) -> tuple[Capability, ...]:
 class _Emitter:
     """Emits every instruction that it is asked for. All integer types are unsigned, as MLIR's are."""
 
-    def __init__(self) -> None:
-        self.module = Module()
-        self._block = Instruction(Op.Label)
+    def __init__(self, module: Module | None = None) -> None:
+        self.module = module or Module()
+        self._block = self._first_block = Instruction(Op.Label)
 
     def type(self, bits: int, lanes: int = 1) -> Instruction:
         if lanes > 1:
@@ -69,14 +78,14 @@ class _Emitter:
             return self.module.declare(Op.TypeBool)
         return self.module.declare(Op.TypeInt, bits, 0)
 
-    def _float_type(self, bits: int, lanes: int) -> Instruction:
+    def float_type(self, bits: int, lanes: int = 1) -> Instruction:
         scalar = self.module.declare(Op.TypeFloat, bits, needs={32: (), 64: (Capability.Float64,)}[bits])
         return scalar if lanes == 1 else self.module.declare(Op.TypeVector, scalar, lanes)
 
     def pointer_type(self, storage_class: StorageClass, pointee: Instruction) -> Instruction:
         return self.module.declare(Op.TypePointer, storage_class, pointee)
 
-    def variable(self, name: str, storage_class: StorageClass, pointee: Instruction) -> Instruction:
+    def global_variable(self, name: str, storage_class: StorageClass, pointee: Instruction) -> Instruction:
         pointer_type = self.pointer_type(storage_class, pointee)
         variable = self.module.declare(Op.Variable, storage_class, type=pointer_type)
         self.module.name(variable, name)
@@ -107,14 +116,15 @@ class _Emitter:
         signature = self.module.declare(Op.TypeFunction, result, *parameters)
         function = self.emit(Op.Function, _NO_CONTROL, signature, type=result)
         arguments = [self.emit(Op.FunctionParameter, type=parameter) for parameter in parameters]
-        self._begin_block(Instruction(Op.Label))
+        self._first_block = Instruction(Op.Label)
+        self._begin_block(self._first_block)
         return function, arguments
 
-    def end_function(self, result: Value | None = None) -> None:
+    def end_function(self, result: Instruction | None = None) -> None:
         if result is None:
             self.emit(Op.Return)
         else:
-            self.emit(Op.ReturnValue, result.handle)
+            self.emit(Op.ReturnValue, result)
         self.emit(Op.FunctionEnd)
 
     def _begin_block(self, label: Instruction) -> None:
@@ -172,13 +182,40 @@ class _Emitter:
     def to_float(self, value: Value, signed: bool, bits: int) -> Value:
         value = value.resize(max(value.bits, 32), signed=signed)
         op = Op.ConvertSToF if signed else Op.ConvertUToF
-        number = self.emit(op, value.handle, type=self._float_type(bits, value.lanes))
-        return self.expression(Op.Bitcast, bits, value.lanes, number)
+        return self._float_result(op, bits, value.lanes, value.handle)
 
     def from_float(self, pattern: Value, float_bits: int, bits: int) -> Value:
-        float_type = self._float_type(float_bits, pattern.lanes)
-        number = self.emit(Op.Bitcast, pattern.resize(float_bits).handle, type=float_type)
+        number = self.as_float(pattern.resize(float_bits))
         return self.expression(Op.ConvertFToS, max(bits, 32), pattern.lanes, number).resize(bits)
+
+    def float_binary(self, op: FloatOp, left: Value, right: Value) -> Value:
+        result = self._float_result(_OPCODES[op], left.bits, left.lanes, self.as_float(left), self.as_float(right))
+        self.module.decorate(self.as_float(result), Decoration.NoContraction)
+        return result
+
+    def float_compare(self, op: FloatComparison, left: Value, right: Value) -> Value:
+        return self.expression(_OPCODES[op], 1, left.lanes, self.as_float(left), self.as_float(right))
+
+    def float_round(self, op: Rounding, value: Value) -> Value:
+        function = self.module.glsl_functions, _GLSL_FUNCTIONS[op]
+        return self._float_result(Op.ExtInst, value.bits, value.lanes, *function, self.as_float(value))
+
+    def float_resize(self, value: Value, bits: int) -> Value:
+        return self._float_result(Op.FConvert, bits, value.lanes, self.as_float(value))
+
+    def _float_result(self, op: Op, bits: int, lanes: int, *operands: Operand) -> Value:
+        return self.bits_of(self.emit(op, *operands, type=self.float_type(bits, lanes)), bits, lanes)
+
+    def bits_of(self, number: Instruction, bits: int, lanes: int = 1) -> Value:
+        """A float, as the `Value` that carries it."""
+        return self.expression(Op.Bitcast, bits, lanes, number)
+
+    def as_float(self, pattern: Value) -> Instruction:
+        """The float that a `Value` carries. One that came from `bits_of` passes through with no cast."""
+        if pattern.handle.op == Op.Bitcast:
+            number: Instruction = pattern.handle.operands[0]
+            return number
+        return self.emit(Op.Bitcast, pattern.handle, type=self.float_type(pattern.bits, pattern.lanes))
 
     def broadcast(self, scalar: Value, lanes: int) -> Value:
         return self._arithmetic(Op.CompositeConstruct, scalar.bits, lanes, *[scalar] * lanes)
@@ -194,6 +231,32 @@ class _Emitter:
         self._begin_block(body)
         yield
         self._continue_in(merge)
+
+    def variable(self, initial: Value) -> SpirvVariable:
+        """A value that loops and branches can change."""
+        pointer_type = self.pointer_type(StorageClass.Function, self.type(initial.bits))
+        slot = Instruction(Op.Variable, [StorageClass.Function], pointer_type)
+        self.module.code.insert(self.module.code.index(self._first_block) + 1, slot)
+        variable = SpirvVariable(self, slot, initial.bits)
+        variable.value = initial
+        return variable
+
+    @contextmanager
+    def loop(self, start: Value | int, stop: Value) -> Iterator[Value]:
+        """As ``for index in range(start, stop)``."""
+        counter = self.variable(stop.like(start))
+        header, test, body, again, done = (Instruction(Op.Label) for _ in range(5))
+        self._continue_in(header)
+        self.emit(Op.LoopMerge, done, again, _NO_CONTROL)
+        self._continue_in(test)
+        index = counter.value
+        self.emit(Op.BranchConditional, (index < stop).handle, body, done)
+        self._begin_block(body)
+        yield index
+        self._continue_in(again)
+        counter.value = index + 1
+        self.emit(Op.Branch, header)
+        self._begin_block(done)
 
     def until_stable(self, first: Value, step: Callable[[Value], Value]) -> Value:
         """Loop on ``value = step(value)`` until a step gives back what it was given."""
@@ -212,19 +275,55 @@ class _Emitter:
         return current
 
 
+@dataclass(slots=True)
+class SpirvVariable:
+    builder: _Emitter
+    slot: Instruction
+    bits: int
+
+    @property
+    def value(self) -> Value:
+        return self.builder.expression(Op.Load, self.bits, 1, self.slot)
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self.builder.emit(Op.Store, self.slot, value.handle)
+
+
 class SpirvBuilder(Folding, _Emitter):
     def known(self, value: Value) -> int | None:
         if value.handle.op == Op.Constant:
             return sum(word << 32 * k for k, word in enumerate(value.handle.operands))
         return {Op.ConstantTrue: 1, Op.ConstantFalse: 0}.get(value.handle.op)
 
-    def buffer(self, name: str, bits: int, descriptor: tuple[int, int], *, writable: bool) -> Instruction:
+    def stored_type(self, bits: int, floating: bool) -> Instruction:
+        return self.float_type(bits) if floating else self.type(bits)
+
+    @contextmanager
+    def fenced(self, storage_class: StorageClass) -> Iterator[None]:
+        """Order the relaxed atomics that are emitted inside, if there are any, by a barrier on each side.
+
+        This is for a function's whole body. Metal has only barriers that every thread must reach, and spirv-cross
+        turns these into those.
+        """
+        code, relaxed = self.module.code, self.constant(_RELAXED, 32).handle
+        start = len(code)
+        yield
+        if any(step.op in _WRITING_ATOMICS and step.operands[2] is relaxed for step in code[start:]):
+            scope = self.constant(_SCOPE[storage_class], 32).handle
+            for position, order in ((len(code), _ACQUIRE), (start, _RELEASE)):
+                semantics = self.constant(order | _ORDERED_MEMORY[storage_class], 32).handle
+                code.insert(position, Instruction(Op.MemoryBarrier, [scope, semantics]))
+
+    def buffer(
+        self, name: str, bits: int, descriptor: tuple[int, int], *, writable: bool, floating: bool = False
+    ) -> Instruction:
         """The storage buffer at a descriptor set and binding: a block that holds one array of any length."""
         module = self.module
         needs = (BUFFER_ACCESS[bits],) if bits in BUFFER_ACCESS else ()
-        array = module.declare(Op.TypeRuntimeArray, self.type(bits), needs=needs)
+        array = module.declare(Op.TypeRuntimeArray, self.stored_type(bits, floating), needs=needs)
         block = module.declare(Op.TypeStruct, array)
-        variable = self.variable(name, StorageClass.StorageBuffer, block)
+        variable = self.global_variable(name, StorageClass.StorageBuffer, block)
         module.decorate(array, Decoration.ArrayStride, bits // 8)
         module.decorate(block, Decoration.Block)
         module.decorate_member(block, Decoration.Offset, 0)
@@ -237,7 +336,7 @@ class SpirvBuilder(Folding, _Emitter):
 
 @dataclass(frozen=True, slots=True)
 class SpirvMemory:
-    """The integers in a storage buffer, or in the workgroup array that ``pointer`` points to.
+    """The numbers in a storage buffer, in the workgroup array that ``pointer`` points to, or at a ``raw`` pointer.
 
     A target may be able to store 8 or 16 bits but not compute with them. ``word_bits`` is then 32, and each
     word is converted, as ``signed`` says, on its way to and from ``stored_bits``.
@@ -250,51 +349,45 @@ class SpirvMemory:
     signed: bool = False
     storage_class: StorageClass = StorageClass.StorageBuffer
     ordered: bool = True
+    floating: bool = False
+    raw: bool = False
 
     def length(self) -> Value:
         return self.builder.expression(Op.ArrayLength, 32, 1, self.pointer, 0)
 
     def load(self, index: Value) -> Value:
+        if self.floating:
+            number = self.builder.emit(Op.Load, self._address(index), type=self.builder.float_type(self.stored_bits))
+            return self.builder.bits_of(number, self.stored_bits)
         stored = self.builder.expression(Op.Load, self.stored_bits, 1, self._address(index))
         return stored.resize(self.word_bits, signed=self.signed)
 
     def store(self, index: Value, word: Value) -> None:
-        self.builder.emit(Op.Store, self._address(index), word.resize(self.stored_bits).handle)
+        address, word = self._address(index), word.resize(self.stored_bits)
+        self.builder.emit(Op.Store, address, self.builder.as_float(word) if self.floating else word.handle)
 
     def atomic(self, op: AtomicOp, index: Value, operand: Value) -> Value:
-        return self._atomic(_ATOMICS[op], self._address(index), self._semantics(_ACQUIRE_RELEASE), operand)
+        semantics = _ACQUIRE_RELEASE | _ORDERED_MEMORY[self.storage_class] if self.ordered else _RELAXED
+        return self._atomic(_ATOMICS[op], self._address(index), self.builder.constant(semantics, 32), operand)
 
     def update(self, index: Value, change: Callable[[Value], Value]) -> Value:
-        # Barriers around a relaxed loop order as much as an ordered swap does, and are paid for once.
+        # The loop is relaxed: `fenced` orders as much as an ordered swap does, and is paid for once.
         # Lavapipe 22 also loses stores when ordered atomics sit in a loop that its lanes leave unevenly.
         address, relaxed = self._address(index), self.builder.constant(_RELAXED, 32)
-        self._barrier(_RELEASE)
-        old = self.builder.until_stable(
+        return self.builder.until_stable(
             self._atomic(Op.AtomicLoad, address, relaxed),
             lambda word: self._atomic(Op.AtomicCompareExchange, address, relaxed, relaxed, change(word), word),
         )
-        self._barrier(_ACQUIRE)
-        return old
 
     def _address(self, index: Value) -> Instruction:
         builder = self.builder
         in_block = self.storage_class == StorageClass.StorageBuffer
         member = [builder.constant(0, 32).handle] if in_block else []
-        pointer_type = builder.pointer_type(self.storage_class, builder.type(self.stored_bits))
-        return builder.emit(Op.AccessChain, self.pointer, *member, index.handle, type=pointer_type)
-
-    def _scope(self) -> Value:
-        return self.builder.constant(_SCOPE[self.storage_class], 32)
-
-    def _semantics(self, order: int) -> Value:
-        semantics = order | _ORDERED_MEMORY[self.storage_class] if self.ordered else _RELAXED
-        return self.builder.constant(semantics, 32)
-
-    def _barrier(self, order: int) -> None:
-        if self.ordered:
-            self.builder.emit(Op.MemoryBarrier, self._scope().handle, self._semantics(order).handle)
+        pointer_type = builder.pointer_type(self.storage_class, builder.stored_type(self.stored_bits, self.floating))
+        op = Op.PtrAccessChain if self.raw else Op.AccessChain
+        return builder.emit(op, self.pointer, *member, index.handle, type=pointer_type)
 
     def _atomic(self, op: Op, address: Instruction, *operands: Value) -> Value:
-        handles = (operand.handle for operand in (self._scope(), *operands))
+        handles = (operand.handle for operand in (self.builder.constant(_SCOPE[self.storage_class], 32), *operands))
         old = self.builder.emit(op, address, *handles, type=self.builder.type(self.word_bits))
         return Value(self.builder, old, self.word_bits)

@@ -9,14 +9,18 @@ from enum import IntEnum
 from typing import TypeAlias
 
 _MAGIC = 0x07230203
-_VERSION_1_3 = 0x00010300
 _HEADER_WORDS = 5
-_LOGICAL_ADDRESSING, _GLSL450_MEMORY = 0, 1
+# By the width of a raw pointer: Logical and GLSL450, or Physical32 or Physical64 and OpenCL.
+_MEMORY_MODELS: dict[int | None, list[Operand]] = {None: [0, 1], 32: [1, 2], 64: [2, 2]}
+
+VERSIONS = {f"1.{minor}": 1 << 16 | minor << 8 for minor in range(4)}
 
 
 class Capability(IntEnum):
     Shader = 1
+    Addresses = 4
     Linkage = 5
+    Kernel = 6
     Float64 = 10
     Int64 = 11
     Int16 = 22
@@ -28,15 +32,15 @@ class Capability(IntEnum):
 ARITHMETIC = {8: Capability.Int8, 16: Capability.Int16, 64: Capability.Int64}
 BUFFER_ACCESS = {8: Capability.StorageBuffer8BitAccess, 16: Capability.StorageBuffer16BitAccess}
 
-# Modules are SPIR-V 1.3, which has absorbed the extensions for storage buffers and for 16-bit storage.
-EXTENSIONS = {Capability.StorageBuffer8BitAccess: "SPV_KHR_8bit_storage"}
-
 
 class Op(IntEnum):
     """Opcodes, by their names in the specification."""
 
     Name = 5
+    String = 7
     Extension = 10
+    ExtInstImport = 11
+    ExtInst = 12
     MemoryModel = 14
     EntryPoint = 15
     ExecutionMode = 16
@@ -62,6 +66,7 @@ class Op(IntEnum):
     Load = 61
     Store = 62
     AccessChain = 65
+    PtrAccessChain = 67
     ArrayLength = 68
     Decorate = 71
     MemberDecorate = 72
@@ -72,11 +77,16 @@ class Op(IntEnum):
     ConvertUToF = 112
     UConvert = 113
     SConvert = 114
+    FConvert = 115
     Bitcast = 124
     IAdd = 128
+    FAdd = 129
     ISub = 130
+    FSub = 131
     IMul = 132
+    FMul = 133
     UDiv = 134
+    FDiv = 136
     UMod = 137
     LogicalNotEqual = 165
     LogicalOr = 166
@@ -89,6 +99,9 @@ class Op(IntEnum):
     SLessThan = 177
     ULessThanEqual = 178
     SLessThanEqual = 179
+    FOrdEqual = 180
+    FOrdLessThan = 184
+    FOrdLessThanEqual = 188
     ShiftRightLogical = 194
     ShiftRightArithmetic = 195
     ShiftLeftLogical = 196
@@ -123,11 +136,14 @@ class Decoration(IntEnum):
     DescriptorSet = 34
     Offset = 35
     LinkageAttributes = 41
+    NoContraction = 42
 
 
 class StorageClass(IntEnum):
     Input = 1
     Workgroup = 4
+    CrossWorkgroup = 5
+    Function = 7
     StorageBuffer = 12
 
 
@@ -146,13 +162,19 @@ class Instruction:
 
     @property
     def has_result(self) -> bool:
-        return self.type is not None or self.op == Op.Label or Op.TypeVoid <= self.op <= Op.TypeFunction
+        untyped = self.op in (Op.Label, Op.String, Op.ExtInstImport) or Op.TypeVoid <= self.op <= Op.TypeFunction
+        return untyped or self.type is not None
 
 
 class Module:
-    """A module being written. What nothing uses is left out, and so are the capabilities that it needed."""
+    """A module being written. What nothing uses is left out, and so are the capabilities that it needed.
 
-    def __init__(self) -> None:
+    With ``pointer_bits`` it is for OpenCL, and has raw pointers of that width. Otherwise it is a shader.
+    """
+
+    def __init__(self, version: str = "1.3", pointer_bits: int | None = None) -> None:
+        self._version, self._pointer_bits = VERSIONS[version], pointer_bits
+        self.glsl_functions = Instruction(Op.ExtInstImport, ["GLSL.std.450"])
         self.entry_points: list[Instruction] = []
         self.notes: list[str] = []
         self.code: list[Instruction] = []
@@ -179,24 +201,28 @@ class Module:
         self._decorations.append(Instruction(Op.MemberDecorate, [target, 0, decoration, *operands]))
 
     def capabilities(self) -> list[Capability]:
-        return _capabilities(self._used())
+        return self._capabilities(self._used())
 
     def assemble(self) -> bytes:
         used = self._used()
-        capabilities = _capabilities(used)
+        capabilities = self._capabilities(used)
+        # A note is an OpModuleProcessed, or in SPIR-V 1.0, which has none, a string. The two go in different places.
+        strings, processes = (self.notes, []) if self._version == VERSIONS["1.0"] else ([], self.notes)
         instructions = [
             *(Instruction(Op.Capability, [capability]) for capability in capabilities),
-            *(Instruction(Op.Extension, [EXTENSIONS[name]]) for name in capabilities if name in EXTENSIONS),
-            Instruction(Op.MemoryModel, [_LOGICAL_ADDRESSING, _GLSL450_MEMORY]),
+            *(Instruction(Op.Extension, [name]) for name in self._extensions(used, capabilities)),
+            *used & {self.glsl_functions},
+            Instruction(Op.MemoryModel, _MEMORY_MODELS[self._pointer_bits]),
             *self.entry_points,
+            *(Instruction(Op.String, [note]) for note in strings),
             *(name for name in self._names if name.operands[0] in used),
-            *(Instruction(Op.ModuleProcessed, [note]) for note in self.notes),
+            *(Instruction(Op.ModuleProcessed, [note]) for note in processes),
             *(decoration for decoration in self._decorations if decoration.operands[0] in used),
             *(instruction for instruction in (*self._globals.values(), *self.code) if instruction in used),
         ]
         results = (instruction for instruction in instructions if instruction.has_result)
         ids = {instruction: number for number, instruction in enumerate(results, 1)}
-        words = [_MAGIC, _VERSION_1_3, 0, len(ids) + 1, 0]
+        words = [_MAGIC, self._version, 0, len(ids) + 1, 0]
         for instruction in instructions:
             words += _encode(instruction, ids)
         return struct.pack(f"<{len(words)}I", *words)
@@ -212,14 +238,24 @@ class Module:
                     pending.append(operand)
         return used
 
+    def _capabilities(self, used: set[Instruction]) -> list[Capability]:
+        model = {Capability.Kernel, Capability.Addresses} if self._pointer_bits else {Capability.Shader}
+        needed = model.union(*(instruction.needs for instruction in used))
+        # An integer type needs its arithmetic capability even if it is only converted, unless a buffer stores it.
+        widths = [instruction.operands[0] for instruction in used if instruction.op == Op.TypeInt]
+        return sorted(
+            needed | {c for bits, c in ARITHMETIC.items() if bits in widths and BUFFER_ACCESS.get(bits) not in needed}
+        )
 
-def _capabilities(used: set[Instruction]) -> list[Capability]:
-    needed = {Capability.Shader}.union(*(instruction.needs for instruction in used))
-    # An integer type needs its arithmetic capability even if it is only converted, unless a buffer stores it.
-    widths = [instruction.operands[0] for instruction in used if instruction.op == Op.TypeInt]
-    return sorted(
-        needed | {c for bits, c in ARITHMETIC.items() if bits in widths and BUFFER_ACCESS.get(bits) not in needed}
-    )
+    def _extensions(self, used: set[Instruction], capabilities: list[Capability]) -> list[str]:
+        old = self._version < VERSIONS["1.3"]  # That version absorbed the first two.
+        storage_classes = [instruction.operands[0] for instruction in used if instruction.op == Op.TypePointer]
+        needed = {
+            "SPV_KHR_storage_buffer_storage_class": old and StorageClass.StorageBuffer in storage_classes,
+            "SPV_KHR_16bit_storage": old and Capability.StorageBuffer16BitAccess in capabilities,
+            "SPV_KHR_8bit_storage": Capability.StorageBuffer8BitAccess in capabilities,
+        }
+        return [name for name in needed if needed[name]]
 
 
 def _encode(instruction: Instruction, ids: dict[Instruction, int]) -> list[int]:

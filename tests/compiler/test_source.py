@@ -1,0 +1,220 @@
+"""emit_source: GLSL through glslang on lavapipe, and C through gcc, g++ and NVRTC."""
+
+import ctypes
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import packedarray as pk
+from packedarray.compiler import Layout, emit_source
+from packedarray.compiler._request import BITFIELDS
+from tests.compiler import model, on_vulkan, tools
+from tests.compiler.test_bitfields import every_field
+
+STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wshadow", "-Werror"]
+UNDEFINED_IS_FATAL = ["-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"]
+SOME = ["bool", "bool8", "int1", "uint3", "int4", "uint12", "int31", "uint32", "int32"]
+CHOICES = [{}, {"store": "cas", "order": "acq_rel", "index_bits": 32}, {"order": "acq_rel", "index_bits": 64}]
+ROWS = 64
+
+
+def compile_c(source, folder, *flags):
+    tools.run("gcc", "-std=c99", *STRICT, *flags, "-shared", "-fPIC", "-xc", "-", "-o", folder / "a.so", stdin=source)
+    return ctypes.CDLL(folder / "a.so")
+
+
+def compile_glsl(source, folder):
+    tools.run("glslangValidator", "-V", "--stdin", "-S", "comp", "-o", folder / "a.spv", stdin=source)
+    return tools.validate((folder / "a.spv").read_bytes(), tools.VULKAN)
+
+
+def run_statements(language, folder, functions, statements, words, table):
+    """Run statements on ``words`` and ``table``, for each row ``k`` of 64. Gives both arrays afterwards."""
+    functions, statements = "".join(functions), "\n".join(statements)
+    if language == "c":
+        loop = f"for (unsigned k = 0; k < {ROWS}; k++) {{ {statements} }}"
+        casts = "#define uint(x) (unsigned)(x)\n#define int(x) (int)(x)\n#define bool(x) (int)(x)\n"
+        source = f"{functions}{casts}void run(unsigned *words, unsigned *table) {{ (void)words; {loop} }}"
+        words, table = words.copy(), table.copy()
+        compile_c(source, folder, *UNDEFINED_IS_FATAL).run(words.ctypes, table.ctypes)
+        return words, table
+    source = f"""#version 450
+        layout(local_size_x = {ROWS}) in;
+        layout(std430, binding = 1) buffer Table {{ uint table[]; }};
+        \n{functions}
+        void main() {{ uint k = gl_LocalInvocationIndex; {statements} }}"""
+    return on_vulkan.device().dispatch(compile_glsl(source, folder), "main", {0: words, 1: table}, ROWS, 0, 1)
+
+
+def value_type(dtype):
+    return {"b": "bool", "i": "int", "u": "uint"}[pk.dtype(dtype).kind]
+
+
+@pytest.mark.parametrize(("language", "dtypes"), [("c", model.DTYPES), ("glsl", SOME)], ids=["c", "glsl"])
+def test_loads_and_stores(language, dtypes, tmp_path):
+    """Each dtype has 64 words of its own, and three columns of the table: indices, values, and what is loaded."""
+    cases, first = [model.case(dtype) for dtype in dtypes], "words, " * (language == "c")
+    functions, statements, table = [], [], np.zeros((len(cases), 3, ROWS), np.uint32)
+    for n, (dtype, case) in enumerate(zip(dtypes, cases, strict=True)):
+        options = {"language": language, "layout": Layout((None,), bit_offset=2048 * n), **CHOICES[n % 3]}
+        functions += [emit_source(op, dtype, name=f"{op}{n}", **options) for op in ("load", "store")]
+        index, value, loaded = (f"table[{(3 * n + column) * ROWS}u + k]" for column in range(3))
+        table[n, :2, : len(case.indices)] = case.indices, case.values
+        statements.append(
+            f"if (k < {len(case.indices)}u) {{ {loaded} = uint(load{n}({first}{index}, 0u));"
+            f"store{n}({first}{index}, {value_type(dtype)}({value}), 0u); }}"
+        )
+    words = np.concatenate([case.words for case in cases])
+    words, table = run_statements(language, tmp_path, functions, statements, words, table)
+    for dtype, case, written, columns in zip(
+        dtypes, cases, words.reshape(-1, 64), table.reshape(-1, 3, ROWS), strict=True
+    ):
+        assert_array_equal(written, case.written, dtype)
+        assert_array_equal(columns[2, : len(case.read)].view(np.int32), case.read, dtype)
+
+
+@pytest.mark.parametrize("language", ["c", "glsl"])
+def test_a_view_with_dynamic_numbers_and_floats(language, tmp_path, rng):
+    first = "words, " * (language == "c")
+    functions = [
+        emit_source("load", "int5", language=language, layout=Layout((8, 8), (None, 7), None), name="code"),
+        emit_source("load", "float32", language=language, layout=Layout((), bit_offset=640), name="scale"),
+        emit_source("store", "float32", language=language, layout=Layout(ROWS, bit_offset=1024), name="put"),
+    ]
+    backwards = "0u - 60u" if language == "glsl" else "0ull - 60u"
+    code = f"code({first}k / 8u, k % 8u, {backwards}, 423u)"
+    number = f"float({code})" if language == "glsl" else f"(float){code}"
+    words = model.random_words(rng, 32 + ROWS)
+    words[20] = np.float32(0.25).view(np.uint32)
+    codes = model.read(words, "int5", model.positions_of((8, 8), (-60, 7), 423).ravel())
+    statements = [f"put({first}k, {number} * scale({first[:-2]})); table[k] = k;"]
+    written, _ = run_statements(language, tmp_path, functions, statements, words, np.zeros(ROWS, np.uint32))
+    assert_array_equal(written[32:].view(np.float32), np.float32(codes) / 4)
+
+
+@pytest.mark.parametrize("language", ["c", "glsl"])
+def test_bit_fields(language, tmp_path, rng):
+    """A 64-bit base is two copies of a 32-bit one, and its result's halves are XORed."""
+    shapes = [("int32", 1), ("uint32", 1), ("int8", 1), ("uint12", 1), ("uint64", 1)]
+    shapes += [("int32", 3)] * (language == "glsl")
+    functions, statements, table, expected = [], [], [], []
+    for n, (op, (dtype, lanes)) in enumerate((op, shape) for op in BITFIELDS for shape in shapes):
+        bits, signed = int(dtype.split("t")[1]), dtype[0] == "i"
+        functions.append(emit_source(op, dtype, language=language, name=f"field{n}", lanes=lanes))
+        fields = [(0, 0), (bits, 0), (0, bits), *rng.choice(every_field(bits), ROWS - 3).tolist()]
+        rows = [(*model.random_words(rng, 2).tolist(), *field) for field in fields]
+        table.append(np.transpose(rows))
+        base, insert, offset, count = (f"table[{(4 * n + column) * ROWS}u + k]" for column in range(4))
+        form = "0x100000001ul * {}" if bits == 64 else "ivec3({})" if lanes > 1 else "int({})" if signed else "{}"
+        operands = [form.format(base), *[form.format(insert)] * (op == "bitfield_insert"), offset, count]
+        call = f"field{n}({', '.join(operands)})" + ".z" * (lanes > 1)
+        statements.append(f"{base} = uint({call} >> 32 ^ {call});" if bits == 64 else f"{base} = uint({call});")
+        results = [model.bitfield(op, bits, b << 32 | b, i << 32 | i, *field) for b, i, *field in rows]
+        wrapped = [r - (1 << bits) if signed and r >> bits - 1 else r for r in results]
+        expected.append([(r ^ r >> 32 if bits == 64 else r) % 2**32 for r in wrapped])
+    _, table = run_statements(language, tmp_path, functions, statements, np.uint32([0]), np.uint32(table))
+    assert table.reshape(-1, 4, ROWS)[:, 0].tolist() == expected
+
+
+def test_glsl_uses_the_shaders_own_arrays(tmp_path):
+    shared = {"language": "glsl", "words": "tile", "storage_class": "Workgroup", "order": "acq_rel"}
+    source = f"""#version 450
+        layout(local_size_x = 64) in;
+        layout(std430, binding = 0) buffer Image {{ uint height; uint pixels[]; }} image;
+        shared uint tile[12];
+        {emit_source("store", "uint6", **shared)}
+        {emit_source("load", "uint6", **shared)}
+        {emit_source("store", "uint6", language="GLSL", words="image.pixels", name="set_pixel", store="cas")}
+        void main() {{
+            uint k = gl_LocalInvocationIndex;
+            store(k, k);
+            barrier();
+            set_pixel(k, load(63u - k));
+        }}"""
+    assert "memoryBarrierShared" in source
+    words = on_vulkan.dispatch(compile_glsl(source, tmp_path), {0: np.full(13, 2**32 - 1, np.uint32)}, 64, 0)
+    assert pk.frombuffer(words[1:], pk.uint6).tolist() == list(range(64))[::-1]
+
+
+def test_glsl_declares_each_buffer_once(tmp_path):
+    places = [("load", 0, 0), ("store", 0, 0), ("load", 2, 5)]
+    functions = [
+        emit_source(op, "int4", language="glsl", descriptor_set=s, binding=b, name=f"{op}{b}") for op, s, b in places
+    ]
+    source = "#version 450\n" + "".join(functions) + "void main() { store0(0u, load0(1u) + load5(2u)); }"
+    text = tools.disassemble(compile_glsl(source, tmp_path))
+    assert sorted(re.findall(r"DescriptorSet (\d).*?Binding (\d)", text, re.DOTALL)) == [("0", "0"), ("2", "5")]
+
+
+@pytest.mark.parametrize("store", ["clear_set", "cas"])
+def test_c_threads_that_share_words_lose_nothing(store, tmp_path):
+    source = "".join(emit_source(op, "uint5", language="c", store=store) for op in ("load", "store"))
+    source += """int lost(unsigned *words, unsigned mine) {
+        int count = 0;
+        for (unsigned k = 0; k < 2000000; k++) {
+            store(words, mine, k);
+            count += load(words, mine) != k % 32;
+        }
+        return count;
+    }"""
+    library, words = compile_c(source, tmp_path, "-O1"), np.zeros(2, np.uint32)
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda mine: library.lost(words.ctypes, mine), [5, 6, 7])) == [0, 0, 0]
+
+
+def cuda_source():
+    functions = [emit_source(op, "int12", language="c") for op in ("load", "store", *BITFIELDS)]
+    functions += [
+        emit_source("store", "bool", language="c", name="flag", order="acq_rel"),
+        emit_source("store", "uint4", language="c", name="swap", store="cas"),
+        emit_source("load", "float32", language="c", name="scale"),
+    ]
+    body = """{
+        store(words, k, bitfield_insert(load(words, k), bitfield_sextract(k, 1, 2), 0, bitfield_uextract(k, 0, 3)));
+        flag(words, k, scale(words, k) > 0);
+        swap(words, k, k);
+    }"""
+    return "".join(functions) + f"KERNEL void run(unsigned *words, unsigned k) {body}"
+
+
+def test_c_is_also_cpp():
+    tools.run("g++", "-DKERNEL=", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-xc++", "-", stdin=cuda_source())
+
+
+def test_c_is_also_cuda_device_code():
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda extra")
+    _, program = nvrtc.nvrtcCreateProgram(cuda_source().encode(), b"run.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, 1, [b"-DKERNEL=__global__"])
+    log, ptx = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1], b" " * nvrtc.nvrtcGetPTXSize(program)[1]
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcGetPTX(program, ptx)
+    nvrtc.nvrtcDestroyProgram(program)
+    assert (int(status), log) == (0, b"\0")
+    assert set(re.findall(rb"(?:atom|red)\S*\.(and|or|cas)\.", ptx)) == {b"and", b"or", b"cas"}
+    assert re.search(rb"membar|fence", ptx)
+
+
+@pytest.mark.parametrize(
+    ("op", "language", "options", "error", "message"),
+    [
+        ("load", "rust", {}, ValueError, "language='rust'.*'glsl' or 'c'"),
+        ("pack", "c", {}, ValueError, "'pack' is a kernel"),
+        ("load", "c", {"name": "f(){} int g"}, ValueError, "not an identifier"),
+        ("load", "c", {"name": "größe"}, ValueError, "not an identifier"),
+        ("load", "glsl", {"name": "sample"}, ValueError, "reserved"),
+        ("load", "glsl", {"words": "a[0]; b"}, ValueError, "not the name of an array"),
+        ("load", "glsl", {"words": "t0"}, ValueError, "hidden by a variable"),
+        ("load", "glsl", {"words": 3}, TypeError, "name of an array"),
+        ("load", "glsl", {"words": "a", "binding": 1}, ValueError, "leave descriptor_set and binding out"),
+        ("load", "glsl", {"storage_class": "Workgroup"}, ValueError, "pass words="),
+        ("load", "c", {"words": "a"}, ValueError, "GLSL shader"),
+        ("load", "c", {"word_bits": 8}, ValueError, "32-bit words"),
+        ("bitfield_insert", "c", {"lanes": 2}, ValueError, "lanes=2"),
+    ],
+)
+def test_refusals(op, language, options, error, message):
+    with pytest.raises(error, match=message):
+        emit_source(op, "int4", language=language, **options)

@@ -95,21 +95,41 @@ class Scatter:
 
     The lists are as for `Gather`, or the values are one integer. With an ``operation``, each element in turn becomes
     what that makes of it and the value.
+
+    With a ``step``, one of `ATOMIC_STEPS` but "cas", each index takes that step with the operand that
+    `emulation.step_operand` makes of its value. None is lost, even if elements straddle words. They come in any order,
+    but in the lists' order if the mode is "plain". The other two modes are alike.
     """
 
     mode: StoreMode
     operation: str | None = None
+    step: str | None = None
 
 
 @dataclass(frozen=True)
 class Atomic:
     """``(view, bit position, operand, second operand)`` takes one of `ATOMIC_STEPS`, and gives the old value.
 
-    The name "store" is the emulation's store of the first operand, at any position, and gives nothing.
+    The name "store" is the emulation's store of the first operand, at any position, in this ``mode``. It gives nothing.
     """
 
     name: str
     element: Element
+    mode: StoreMode = "clear_set"
+
+
+@dataclass(frozen=True)
+class Checked:
+    """One of the last three on a call's own operands, which it checks. It is a short cut that a device need not have.
+
+    For an `Atomic` they are ``(view, index, *operands)``. Otherwise they are ``(view, indices, values)``, of these
+    ``elements``, where None is an integer. A gather without values makes them. Whatever is unusual is refused.
+    """
+
+    program: Gather | Scatter | Atomic
+    elements: tuple[Element | None, ...] = ()
+    any_index: bool = False
+    any_value: bool = False
 
 
 @dataclass(frozen=True)
@@ -135,4 +155,4 @@ class Product:
     shifted: bool = False
 
 
-Program: TypeAlias = Store | Reduce | Find | Gather | Scatter | Atomic | Reorder | Product
+Program: TypeAlias = Store | Reduce | Find | Gather | Scatter | Atomic | Checked | Reorder | Product

@@ -19,6 +19,7 @@ from ..core.layout import MAX_BITS, WORD_BITS
 from ..core.operations import POSITIONS, REDUCTIONS
 from ..core.programs import (
     Atomic,
+    Checked,
     Find,
     Gather,
     Operands,
@@ -80,12 +81,8 @@ def compile_program(program: Program, refused: Refused, device: Device) -> Plan:
             return _compile_reduce(program, refused)
         case Find():
             return _compile_find(program, refused)
-        case Gather():
-            return indexed.gather
-        case Scatter():
-            return functools.partial(indexed.scatter, program)
-        case Atomic():
-            return indexed.compile_atomic(program)
+        case Gather() | Scatter() | Atomic() | Checked():
+            return indexed.compile_indexed(program, refused)
         case Reorder(bits, to_big):
             step = _variants(store_steps.reorder_step, bits, to_big and 8 % bits != 0)
             return _bind_store(step, [Rule(ARRAY, bits)] * 2, 1, stores.GIVEN, refused)

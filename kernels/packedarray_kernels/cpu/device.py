@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..core.device import Device, View
 from ..core.element import Element
+from ..core.interrupts import sheltered_import
 from ..core.layout import WORD_BITS, Shape
 from ..core.programs import Plan, Program, Refused
 
@@ -54,11 +55,13 @@ class Cpu(Device):
         return target()[0]
 
     def supports(self, program: Program) -> bool:
+        load_compiler()
         from . import compiler
 
         return compiler.supports(program)
 
     def compile(self, program: Program, refused: Refused) -> Plan:
+        load_compiler()
         from . import compiler
 
         return compiler.compile_program(program, refused, self)
@@ -66,13 +69,24 @@ class Cpu(Device):
 
 def target() -> tuple[str, frozenset[str]]:
     """The processor that kernels are compiled for, and its features as LLVM writes them, such as "+avx2"."""
+    load_compiler()
     from . import jit
 
     return jit.target()
 
 
+@functools.cache
+def load_compiler() -> None:
+    """Import the modules that need Numba. Call this before importing one, so that no interrupt leaves it half done."""
+
+    def load() -> None:
+        from . import compiler, twins  # noqa: F401
+
+    sheltered_import(load)
+
+
 def is_compiler_loaded() -> bool:
-    return f"{__package__}.jit" in sys.modules
+    return load_compiler.cache_info().currsize > 0
 
 
 DEVICE = Cpu()

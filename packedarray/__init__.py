@@ -37,6 +37,7 @@ from ._named_dtypes import (  # isort: skip
     uint11, uint12, uint13, uint14, uint15, uint16, uint17, uint18, uint19, uint20, uint21, uint22,
     uint23, uint24, uint25, uint26, uint27, uint28, uint29, uint30, uint31, uint32,
 )  # fmt: skip
+from ._planning.errstate import UnpackWarning, errstate
 from ._version import __version__
 
 __all__ = [  # noqa: RUF022
@@ -44,6 +45,7 @@ __all__ = [  # noqa: RUF022
     "empty_like", "frombuffer", "frombytes", "full", "full_like", "gather", "get_num_threads", "hamming",
     "load", "lookup", "matmul", "memmap", "min_dtype", "ones", "ones_like", "result_type", "save", "scatter",
     "set_num_threads", "zeros", "zeros_like",
+    "UnpackWarning", "errstate",
     "bool_", "bool8", "int1", "int2", "int3", "int4", "int5", "int6", "int7", "int8", "int9", "int10",
     "int11", "int12", "int13", "int14", "int15", "int16", "int17", "int18", "int19", "int20", "int21",
     "int22", "int23", "int24", "int25", "int26", "int27", "int28", "int29", "int30", "int31", "int32",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -22,7 +23,7 @@ from .._dtypes import ResultType, as_result_type, unpacked_type
 from .._layout import ShapeLike, transposed
 from .._planning import blocks, dispatch, transfer
 from .._planning.blocks import Grid
-from .._planning.cache import Kind, common_device, kind_of, plan
+from .._planning.cache import Kind, common_device, compiled, kind_of, plan
 from .._planning.operands import Array, as_typed, broadcast, check_outs, part, probe, probe_for
 from .._planning.values import extremes
 from . import elementwise, indexing, reductions, selection
@@ -75,6 +76,19 @@ def as_sequence(arrays: Any) -> list[Array]:
     return list(map(as_typed, arrays))
 
 
+def _placing(source: Kind, target: Kind) -> Plan:
+    """An assignment to a part of a new array. No other thread knows of that, so its words need no atomics."""
+    assign, program = (
+        transfer.assignment("raise", source, target),
+        transfer.assignment_program(source, target, "raise", None),
+    )
+    private = program and dataclasses.replace(program, private=True)
+    return compiled(common_device(target), private, lambda reason, operands: assign(operands)) or assign
+
+
+_PLACE = (_placing,)
+
+
 def _joining(kinds: frozenset[Kind], out: Kind, asked: ResultType | None, casting: Any) -> Joiner:
     device, numpy_asked = common_device(*kinds, out), asked if asked is None else unpacked_type(asked)
     probes = list(map(probe_for, kinds))
@@ -111,7 +125,7 @@ def _joining_packed(form: Form) -> Joiner:
         result, offset = allocate(_joined_shape(pieces, axis), form), 0
         for piece in pieces:
             shape, strides = piece.shape, dense_strides(piece.shape, bits) if axis is None else result.strides
-            dispatch.call(transfer.ASSIGN, piece, result.with_layout(shape, strides, offset))
+            dispatch.call(_PLACE, piece, result.with_layout(shape, strides, offset))
             offset += piece.size * bits if axis is None else shape[axis] * strides[axis]
         return result
 
@@ -245,7 +259,7 @@ def roll(view: View, shift: Any, axis: Any = None) -> View:
                 (along(target, k, *to), along(source, k, *origin)) for target, source in moves for to, origin in halves
             ]
     for target, source in moves:
-        transfer.assign(target, source)
+        dispatch.call(_PLACE, source, target)
     return result
 
 

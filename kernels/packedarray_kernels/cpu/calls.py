@@ -21,8 +21,8 @@ from ..core.element import INDEX
 from ..core.expression import Expression
 from ..core.layout import MAX_AXES, MAX_BITS
 from ..core.programs import Operands, Plan, Refusal, Refused
-from . import staging, team
-from .jit import Emitter, function_address
+from . import movers, team
+from .jit import Emitter
 from .objects import Bound, Object, new_integer
 from .vectors import CACHE_LINE, Pointer, Record, Slot
 from .walks import Walk
@@ -35,7 +35,7 @@ MOST_OPERANDS = 256  # Each takes a walk and a buffer on the stack.
 THREAD_BYTES = 1 << 18  # Less work than moving this many bytes is not worth another thread.
 FEW_ELEMENTS = 4096  # Fewer are done before another thread could take the GIL, so it is not given up.
 # In bits moved, what it costs to start a row, and to reach an element by itself.
-_ROW_COST, _ELEMENT_COST = 512, 64
+_ROW_COST, _ELEMENT_COST = 512, 128
 
 ARRAY, INDICES, TABLE, INTEGER, TRUTH = range(5)
 
@@ -64,7 +64,8 @@ class Settings(Bound):
     """The fixed part of a call."""
 
     step, chunk, thread_bits, operand_count, rules = Slot(), Slot(), Slot(), Slot(), Slot()
-    read, board, recruit, refused, view_type, empty = Slot(), Slot(), Slot(), Slot(), Slot(), Slot()
+    mover_table, compile_mover = Slot(), Slot()
+    board, recruit, refused, view_type, empty = Slot(), Slot(), Slot(), Slot(), Slot()
 
     def rule(self, k: Value) -> Pointer:
         return self.b.pointer(self.rules) + k * (8 * len(Rule._fields))
@@ -82,7 +83,8 @@ class Settings(Bound):
             "thread_bits": 8 * THREAD_BYTES // effort,
             "operand_count": len(rules),
             "rules": table.ctypes.data,
-            "read": function_address(staging.read),
+            "mover_table": movers.ADDRESSES.ctypes.data,
+            "compile_mover": movers.address_of,
             "board": team.BOARD.ctypes.data,
             "recruit": team.recruit,
             "refused": refuse,
@@ -116,6 +118,7 @@ class Call:
         self.settings, self.work, self.operands = settings, work, Object(operands)
         work.settings, work.walks = settings.at.address, b.stack((settings.operand_count + 1) * Walk.BYTES).address
         self.joint, self._order = work.walk(settings.operand_count), b.stack(8 * MAX_AXES)
+        self.movers = movers.Movers(b.pointer(settings.mover_table), settings.object(settings.compile_mover))
         self._reason, self._refusing = b.variable(0), b.ir.append_basic_block("refusing")
         with b.ir.goto_block(self._refusing):
             answer = settings.object(settings.refused).call(new_integer(self._reason.value), self.operands.kept())

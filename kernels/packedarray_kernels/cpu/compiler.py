@@ -33,7 +33,7 @@ from ..core.programs import (
     Store,
 )
 from ..core.views import along
-from . import fold_steps, indexed, matvec, staging, store_steps, stores
+from . import fold_steps, indexed, matvec, store_steps, stores
 from .calls import ARRAY, INDICES, INTEGER, MOST_OPERANDS, TABLE, Rule, chunk_length, rule_for
 from .column_steps import column_step
 from .folds import SCRATCH_RESULTS, bind_fold
@@ -98,16 +98,15 @@ def _variants(emit: Emitter, *specialisation: Hashable) -> Callable[[int], int]:
 def _bind_store(
     step: Callable[[int], int], rules: Sequence[Rule], source_count: int, target: int, refused: Refused, **own: Any
 ) -> Plan:
-    defaults = {
+    defaults: dict[str, Any] = {
         "step": step(stores.CACHED),
         "variant": step,
         "target": target,
         "source_count": source_count,
         "axis": -1,
         "scale": 1,
-        **dict.fromkeys(("can_fault", "only_copies", "mask_step", "form", "dtype"), 0),
+        **dict.fromkeys(("can_fault", "only_copies", "private", "mask_step", "form", "dtype"), 0),
         "streaming_bits": 8 * STREAMING_BYTES,
-        "write": function_address(staging.write),
         "zero": id(0),
         "true": True,
     }
@@ -127,6 +126,7 @@ def _compile_store(program: Store, refused: Refused, device: Device) -> Plan:
     rules.append(Rule(ARRAY, element.bits))
     own: dict[str, Any] = {"can_fault": int(any(node.can_fault for node in expression.nodes(value)))}
     own["only_copies"] = int(value.name == "array" and program.where is None)
+    own["private"] = int(program.private or program.target != "given")
     if program.axis is not None:
         own["axis"] = program.axis
         rules.append(Rule(INDICES, INDEX.bits))

@@ -75,7 +75,7 @@ class _Feeder:
                     together = regular & ~repeated & count.eq(length)
                     with b.loop(0, (together | repeated).select(index.like(1), rows)) as r:
                         rest = index + r * length, together.select(rows * count, count), together.select(pitch, 0)
-                        b.call_address(self.settings.read, source.at, buffer + r * pitch, *rest)
+                        b.call_address(source.mover, source.at, buffer + r * pitch, *rest)
                     streams[k * 2], streams[k * 2 + 1] = buffer.address, repeated.select(zero, pitch)
 
 

@@ -12,10 +12,11 @@ from ..core.builder import Value
 from ..core.layout import MAX_BITS
 from ..core.programs import Plan, Refusal, Refused
 from . import team
-from .calls import ARRAY, FEW_ELEMENTS, PIECE_MULTIPLE, Call, Rule
+from .calls import ARRAY, FEW_ELEMENTS, PIECE_MULTIPLE, Call, Rule, each_array
 from .fold_pieces import FoldSettings, FoldWork, along_rows, down_columns, strip_width
 from .fold_steps import fold_step
 from .jit import define_function, function_address
+from .movers import LEAST_FOR_PATTERNS
 from .objects import new_integer, new_tuple
 from .vectors import Pointer, VectorBuilder
 
@@ -23,6 +24,7 @@ SCRATCH_RESULTS = 1 << 19  # The most 64-bit results that a call may make only t
 _INT64 = np.dtype(np.int64)
 _ROWS_FOR_ALL = 64  # With this many rows, threads can keep busy without sharing any.
 _SHORT_ROW = 16  # Many rows shorter than this are quicker to take as a few strided columns.
+_FEW_COLUMNS = 4  # And this many long columns as strided rows.
 _PIECES_PER_THREAD = 4  # Down columns, each may need a copy of the results.
 
 
@@ -83,15 +85,18 @@ def fold_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
     work.result_count, work.depth = kept.value * settings.bins.maximum(1), size // kept.value
 
     short = (work.depth < _SHORT_ROW) & (kept.value >= _ROWS_FOR_ALL)
-    down = ((leader.fastest_axis() >= axes) & (kept.value > 1) | short) & settings.column_step.ne(0)
+    few_columns = kept.value.eq(1) | (kept.value <= _FEW_COLUMNS) & (size >= LEAST_FOR_PATTERNS)
+    down = ((leader.fastest_axis() >= axes) & ~few_columns | short) & settings.column_step.ne(0)
     call.follow(leader, finds.select(size.like(0), axes))  # A position counts in C order.
     with b.when(down):
         call.rotate(axes)
     call.merge(count, down.select(joint.ndim - axes, axes))
-    across = ~down & (kept.value > 1) & ~leader.has_dense_rows & (size >= settings.most_across)
+    across = ~down & ~few_columns & ~leader.has_dense_rows & (size >= settings.most_across)
     too_many = work.result_count > down.select(settings.most_column_results, settings.most_results)
     call.refuse_if(across | too_many | finds & (work.depth >> settings.position_bits).ne(0), Refusal.LARGE)
 
+    with each_array(settings, work, count) as (_, source):
+        call.movers.choose_reader(source, size, by_rows=b.constant(1, 1))
     piece, shares = b.variable(define_function(b, along_rows)), _Shares(call, settings, work, size)
     with b.either(down) as (columns, rows):
         with columns:

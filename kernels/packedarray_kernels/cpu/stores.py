@@ -11,6 +11,7 @@ from .calls import BUFFER_BYTES, FEW_ELEMENTS, GROUP, PIECE_MULTIPLE, Call, Sett
 from .codec import LARGEST_GROUP, OVERREAD
 from .jit import define_function
 from .objects import Object, new_integer, new_object, new_tuple
+from .transposing import TILE_BYTES, TILE_COLUMNS, TILE_ROWS, tile_pitch
 from .vectors import CACHE_LINE, Pointer, Slot, VectorBuilder
 from .walks import Walk
 
@@ -19,8 +20,7 @@ GIVEN, PACKED, ORDINARY, NONE = range(4)
 # The variants of a step: one that stores as usual, one whose stores go round the caches, and one that only checks.
 CACHED, STREAMING, CHECKING = range(3)
 
-# An operand that is read down its columns is taken this many rows at a time, so that their cache lines are reused.
-_STRIP = 256
+_MOST_TILED_SOURCES = 8  # Each takes a tile on the stack.
 
 
 class StoreSettings(Settings):
@@ -32,12 +32,12 @@ class StoreSettings(Settings):
     """
 
     target, source_count, axis, can_fault, scale, streaming_bits = Slot(), Slot(), Slot(), Slot(), Slot(), Slot()
-    only_copies = Slot()
-    mask_step, variant, write, form, dtype, zero, true = Slot(), Slot(), Slot(), Slot(), Slot(), Slot(), Slot()
+    only_copies, private = Slot(), Slot()
+    mask_step, variant, form, dtype, zero, true = Slot(), Slot(), Slot(), Slot(), Slot(), Slot()
 
 
 class _StoreWork(Work):
-    """With a ``row_length``, pieces are whole rows of that length, and are taken in strips."""
+    """With a ``row_length``, pieces are whole rows of that length, and are taken in strips as wide as a tile."""
 
     step, variant, buffered, row_length, faulted = Slot(), Slot(), Slot(), Slot(), Slot()
 
@@ -122,22 +122,27 @@ def _run(call: Call, settings: StoreSettings, work: _StoreWork, size: Value) -> 
     call.refuse_if(overlaps.value & ~one_chunk, Refusal.OVERLAP)
     checks = given & settings.can_fault.ne(0)
     work.buffered = overlaps.value | checks & one_chunk | settings.mask_step.ne(0)
-    piece = define_function(b, _piece)
+    piece, target.private = define_function(b, _piece), 0
+    with each_array(settings, work, sources) as (_, source):
+        call.movers.choose_reader(source, size, by_rows=b.constant(0, 1))
+    with b.when(settings.target.ne(NONE)):
+        call.movers.choose_writer(target, settings.mask_step.ne(0))
     # Python ends ``a[key] += x`` by assigning the part to itself, which changes nothing.
     needed = ~(in_place.value & ~overlaps.value & settings.only_copies.ne(0))
     with b.when(needed), b.either(one_chunk & (size < FEW_ELEMENTS)) as (few, many):
         with few:
             b.call_address(piece, 0, size, work.at)
         with many:
+            at_once = in_order.value | one_chunk & work.buffered.ne(0)
             with each_array(settings, work, sources) as (_, source):
-                down, across = (step.maximum(0 - step) for step in (source.axis(0).stride, source.axis(1).stride))
-                crosses = (down > 8 * CACHE_LINE) & across.ne(0) & (across < down) & (source.axis(0).length > _STRIP)
-                work.row_length = (crosses & ~in_order.value & ~one_chunk).select(
-                    source.axis(0).length, work.row_length
-                )
+                source.tiler = 0
+                with b.when(~at_once & (sources <= _MOST_TILED_SOURCES)):
+                    call.movers.choose_tiler(source)
+                work.row_length = source.tiler.ne(0).select(source.axis(0).length, work.row_length)
+            target.private = work.row_length.eq(0).select(settings.private, 0)
             count = sources + settings.target.ne(NONE).resize(64)
-            most_pieces = (in_order.value | one_chunk).select(size.like(1), call.most_pieces(count, size))
-            multiple = work.row_length.eq(0).select(size.like(PIECE_MULTIPLE), work.row_length)
+            most_pieces = at_once.select(size.like(1), call.most_pieces(count, size))
+            multiple = work.row_length.eq(0).select(size.like(PIECE_MULTIPLE), work.row_length * TILE_ROWS)
             # A target that is also a source is in the cache by the time it is written.
             streams = (size * target.bits >= settings.streaming_bits) & ~in_place.value & ~one_chunk
             last = (streams & work.buffered.eq(0) & settings.target.ne(NONE)).select(size.like(STREAMING), CACHED)
@@ -162,18 +167,45 @@ def _piece(b: VectorBuilder, start: Value, stop: Value, at: Pointer) -> None:
     streams[sources] = 0
     with b.loop(0, sources) as k:
         streams[k] = work.walk(k).start
-    in_strips = work.row_length.ne(0)
-    row_length, width = (
-        in_strips.select(work.row_length, stop - start),
-        in_strips.select(start.like(_STRIP), settings.chunk),
-    )
+    in_strips, tiles = work.row_length.ne(0), _Tiles(settings, work)
+    row_length = in_strips.select(work.row_length, stop - start)
+    width = in_strips.select(start.like(TILE_COLUMNS), settings.chunk)
     with b.loop(0, row_length, width) as column, b.loop(start + column, stop, row_length) as index:
         count = width.minimum(row_length - column)
-        with each_array(settings, work, sources) as (k, source):
-            streams[k] = _stream(settings, source, buffers + k * BUFFER_BYTES, index, count)
+        with each_array(settings, work, sources) as (k, source), b.either(tiles.serve(source)) as (tiled, plain):
+            with tiled:
+                streams[k] = tiles.row(k, index, count, stop)
+            with plain:
+                streams[k] = _stream(source, buffers + k * BUFFER_BYTES, index, count)
         _store_chunk(settings, work, buffers + sources * BUFFER_BYTES, streams, index, count)
     with b.when(work.variant.eq(STREAMING)):
         b.ir.fence("seq_cst")  # Streaming stores are not otherwise ordered with what follows.
+
+
+class _Tiles:
+    """A transposed tile for each source that is read down its columns. Each notes the row that it expects next."""
+
+    def __init__(self, settings: StoreSettings, work: _StoreWork) -> None:
+        self.b, self.work = settings.b, work
+        count = work.row_length.eq(0).select(work.row_length, settings.source_count)
+        self.tiles, self.notes = self.b.stack(count * TILE_BYTES), self.b.stack(count * 24)
+        with self.b.loop(0, count) as k:
+            self.notes[k * 3] = -1
+
+    def serve(self, source: Walk) -> Value:
+        return self.work.row_length.ne(0) & source.tiler.ne(0) & source.axis(0).length.eq(self.work.row_length)
+
+    def row(self, k: Value, index: Value, count: Value, stop: Value) -> Value:
+        """The address of ``count`` elements from a flat index."""
+        b, source, length, tile = self.b, self.work.walk(k), self.work.row_length, self.tiles + k * TILE_BYTES
+        note = self.notes + k * 24  # The next index, its row in the tile, and the number of rows there.
+        with b.when(note[0].ne(index) | note[1].eq(note[2])):
+            here = source.locate(index)
+            note[1], note[2] = 0, here.rows_left.minimum((stop - index - 1) // length + 1).minimum(TILE_ROWS)
+            b.call_address(source.tiler, source.at, tile, here.bit, note[2], count)
+        address = tile + note[1] * tile_pitch(source.bits)
+        note[0], note[1] = index + length, note[1] + 1
+        return address.address
 
 
 def _in_place(walk: Walk, index: Value, count: Value) -> tuple[Value, Value]:
@@ -183,12 +215,12 @@ def _in_place(walk: Walk, index: Value, count: Value) -> tuple[Value, Value]:
     return here.bit, whole & walk.has_dense_rows & walk.indices.eq(0)
 
 
-def _stream(settings: Settings, source: Walk, buffer: Pointer, index: Value, count: Value) -> Value:
+def _stream(source: Walk, buffer: Pointer, index: Value, count: Value) -> Value:
     """The address of some elements as a dense stream. If it is a copy, zeros follow to the end of a step's group."""
     b, (bit, in_place) = buffer.builder, _in_place(source, index, count)
     address = b.variable(bit >> 3)
     with b.when(~in_place | (bit + count * source.bits + 8 * OVERREAD > source.readable_end)):
-        address.value, end = buffer.address, b.call_address(settings.read, source.at, buffer, index, count, 0)
+        address.value, end = buffer.address, b.call_address(source.mover, source.at, buffer, index, count, 0)
         with b.loop(end, end + (source.bits * (LARGEST_GROUP // 8)).maximum(CACHE_LINE), CACHE_LINE) as line:
             b.pointer(line).store(b.constant(0, 8, CACHE_LINE))
     return address.value
@@ -214,4 +246,4 @@ def _store_chunk(
             chosen = settings.mask_step.eq(0).select(count.like(0), (buffer + BUFFER_BYTES).address)
             with b.when(chosen.ne(0)):
                 b.call_address(settings.mask_step, chosen, streams, count, index)
-            b.call_address(settings.write, target.at, buffer, chosen, index, count)
+            b.call_address(target.mover, target.at, buffer, chosen, index, count)

@@ -5,7 +5,7 @@ Positions are addresses in bits. Axes are numbered from the innermost.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -43,11 +43,13 @@ class Walk(Record):
     """One operand of a call. For a scalar or a table only ``start`` is used, and holds the value or the address.
 
     The elements lie from ``low`` to ``high``. If ``indices`` is not 0, each is further on by ``index_stride`` times
-    an index of an axis of ``index_limit`` elements.
+    an index of an axis of ``index_limit`` elements. `movers` sets the addresses of the functions that copy them. If
+    they are ``private``, no thread writes near them but those of this call.
     """
 
     start, bits, low, high, writeable, ndim = Slot(), Slot(), Slot(), Slot(), Slot(), Slot()
     indices, index_limit, index_stride = Slot(), Slot(), Slot()
+    mover, tiler, copy_bits, private = Slot(), Slot(), Slot(), Slot()
 
     # Indices can put their axes into a view's. The merged axes have a list of their own, and may gain two.
     _GIVEN_AXES, _MERGED_AXES = 2 * MAX_AXES, MAX_AXES + 2
@@ -177,10 +179,18 @@ class Walk(Record):
             rest.value, k.value = outer.value, k.value + 1
         return Spot(bit.value, index_address.value, self.axis(0).length - steps[0], self.axis(1).length - steps[1])
 
-    def moved_by(self, index_address: Value) -> Value:
-        """How far the index at this address moves an element. Another thread may have changed it since its check."""
-        index, limit = self.b.pointer(index_address)[0], self.index_limit
-        return (index + (index.ashr(63) & limit)).minimum(limit - 1, signed=False) * self.index_stride
+    def index_reader(self) -> Callable[[Value], Value]:
+        """What gives how far the index at an address moves an element."""
+        b, limit, stride = self.b, self.index_limit, self.index_stride
+
+        def moved_by(index_address: Value) -> Value:
+            index = b.variable(b.pointer(index_address)[0])
+            # It is negative, or else another thread has changed it since its check.
+            with b.ir.if_then((~index.value.less(limit, signed=False)).handle, likely=False):
+                index.value = (index.value + limit).minimum(limit - 1, signed=False)
+            return index.value * stride
+
+        return moved_by
 
     @contextmanager
     def rows(self, start: Value, count: Value) -> Iterator[tuple[Value, Value, Value]]:
@@ -199,7 +209,7 @@ class Walk(Record):
             with b.repeat_while(lambda: (k.value < row_count) & (done.value < count)):
                 bit, index_address = b.variable(here.bit + k.value * stride), here.index_address + k.value * index_step
                 with b.when(by_rows):
-                    bit.value += self.moved_by(index_address)
+                    bit.value += self.index_reader()(index_address)
                 length = here.left_in_row.minimum(count - done.value)
                 yield bit.value, index_address, length
                 k.value, done.value = k.value + 1, done.value + length

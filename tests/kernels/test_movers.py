@@ -1,0 +1,76 @@
+"""Each way of reading and writing a layout, on arrays large enough for patterns and tiles, among random bits."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import packedarray as pk
+from tests.support import Embedded, assert_packed, random_values
+
+DTYPES = [pk.bool_, pk.int3, pk.int4, pk.uint8, pk.uint12, pk.int21]
+SIZE = 36 * 1152
+
+VIEWS = {
+    "step": lambda a: a[1::3],
+    "long step": lambda a: a[5::37],
+    "reversed": lambda a: a[-2::-1],
+    "reversed step": lambda a: a[::-2],
+    "Bayer plane": lambda a: a.reshape(36, -1)[1::2, 1::2],
+    "mirrored rows": lambda a: a.reshape(-1, 72)[:, :2:-1],
+    "order within a word": lambda a: a.reshape(-1, 2, 4).transpose(0, 2, 1),
+    "blocks after a header": lambda a: a.reshape(-1, 36)[:, 4:].reshape(-1, 16, 2).transpose(0, 2, 1),
+    "two of three channels": lambda a: a.reshape(-1, 3)[:, :0:-1],
+    "transposed": lambda a: a.reshape(576, 72).T,
+    "transposed part": lambda a: a.reshape(576, 72)[3:-2, 1:-4].T,
+    "rotated": lambda a: np.rot90(a.reshape(72, 576)),
+    "stack transposed": lambda a: a.reshape(4, 96, 108).transpose(0, 2, 1)[:, :, ::-1],
+}
+READ_ONLY_VIEWS = {
+    "repeated": lambda a: np.broadcast_to(a[:9001, None], (9001, 3)),
+    "column along rows": lambda a: np.broadcast_to(a[:31, None], (31, 1001)),
+    "column along short rows": lambda a: np.broadcast_to(a[:301, None], (301, 45)),
+    "windows": lambda a: sliding_window_view(a[:9001], 3),
+}
+
+
+@pytest.mark.parametrize("layout", ["dense", "odd_bit"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_reading(dtype, layout, rng):
+    held = Embedded(random_values(rng, dtype, SIZE), dtype, layout, rng)
+    for name, view in (VIEWS | READ_ONLY_VIEWS).items():
+        ours, theirs = view(held.array), view(held.values)
+        assert np.array_equal(ours.copy().unpack(), theirs), name
+        assert np.array_equal(ours.sum(-1), theirs.sum(-1)), name
+
+
+@pytest.mark.parametrize("layout", ["dense", "odd_bit"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_writing(dtype, layout, rng):
+    held = Embedded(random_values(rng, dtype, SIZE), dtype, layout, rng)
+    for view in VIEWS.values():
+        ours, theirs = view(held.array), view(held.values)
+        values, mask = random_values(rng, dtype, (2, *theirs.shape)), rng.random(theirs.shape) < 0.3
+        ours[...] = theirs[...] = values[0]
+        np.copyto(ours, values[1], where=mask)
+        np.copyto(theirs, values[1], where=mask)
+        assert np.array_equal(held.array.unpack(), held.values)
+    held.check()
+
+
+@pytest.mark.parametrize("dtype", [pk.bool_, pk.int3, pk.uint12], ids=str)
+def test_threads_share_tiles_and_a_private_target(dtype, rng, small_blocks):
+    x, y = random_values(rng, dtype, (2, 701, 1103))
+    a, b = pk.asarray(x, dtype), pk.asarray(y, dtype)
+    assert_packed(a.T ^ b.T, x.T ^ y.T, dtype)
+    assert_packed(np.stack([a, b, a], -1), np.stack([x, y, x], -1), dtype)
+
+
+def test_ordinary_arrays_of_any_width_and_alignment(rng):
+    values = random_values(rng, pk.int4, (150, 130))
+    for dtype in (np.int8, np.int16, np.int32, np.int64):
+        for lead in (0, 1):
+            plain = np.zeros(values.size * np.dtype(dtype).itemsize + lead, np.uint8)[lead:].view(dtype)
+            plain = plain.reshape(values.shape)
+            for view in (lambda x: x.T, lambda x: x[::-1, ::-1], lambda x: x[:, ::2]):
+                pk.asarray(view(values), pk.int4).unpack(out=view(plain))
+                assert_packed(pk.asarray(view(plain), pk.int4), view(values), pk.int4)

@@ -9,7 +9,7 @@ from packedarray_kernels.core.emulation import Place
 from ._addressing import Addressing, dense_row_length
 from ._operations import VALUE_BITS, Elements
 from ._request import Request
-from ._runs import ElementRow, Runs, period, store_rows
+from ._runs import ElementRow, Runs, StoreRun, store_rows
 
 
 def owns_words(request: Request) -> bool:
@@ -24,11 +24,12 @@ def move_runs(
     word_count: Value,
     values: Memory,
     count: Value,
-    invocation: Value | None,
+    run_length: int,
+    store_run: StoreRun,
+    invocation: Value | None = None,
 ) -> None:
     """Move the first ``count`` elements that exist: one invocation's run of them, or with None all."""
     bits, zero = request.element.bits, count.like(0)
-    run_length = period(bits, elements.memory.word_bits)
     unpacked = ElementRow(Elements(values, Element("i", VALUE_BITS), "plain"), Place(zero, zero, False), VALUE_BITS)
     size, row_length = addressing.size(), addressing.row_length()
     total = count if size is None else count.minimum(size, signed=False)
@@ -39,7 +40,7 @@ def move_runs(
         rows = ElementRow(elements, addressing.flat(start), bits), unpacked.after(start)
         length = rows[0].count_inside(stride.minimum(total - start, signed=False), word_count)
         target, source = rows if request.op == "pack" else rows[::-1]
-        return Runs(target, [source], lambda loaded: loaded[0], length, run_length)
+        return Runs(target, [source], lambda loaded, lanes: loaded[0], length, run_length, store_run)
 
     with count.builder.when(total.ne(0)):
         row_count = count.like(1) if row_length is None else (total - 1) // row_length + 1

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from typing import Unpack
 
-from llvmlite import binding, ir
+from llvmlite import ir
 
 from packedarray._dtypes import DTypeLike
-from packedarray_kernels.core.builder import Value
-from packedarray_kernels.emit.folding import Folding
-from packedarray_kernels.emit.llvm import LlvmBuilder, LlvmMemory, float_type, integer_type
+from packedarray_kernels.emit.llvm import LlvmMemory, float_type, integer_type
 
 from . import _bulk as bulk
 from . import _operations as operations
 from ._addressing import Addressing
 from ._layout import dynamic_names
+from ._llvm_builder import PortableBuilder, begin_function, vector_length, verified_text
 from ._operations import VALUE_BITS, Elements
 from ._request import ACCESSORS, INDEXED, KERNELS, Options, Request, parse_request
 
@@ -56,42 +55,16 @@ def emit_llvm(op: str, dtype: DTypeLike, **options: Unpack[Options]) -> str:
     """
     request = parse_request("llvm", op, dtype, options)
     module = ir.Module()
-    module.triple = ""
     define = _kernel if request.op in KERNELS else _accessor if request.op in ACCESSORS else _bitfield
     define(module, request)
-    # LLVM's own printer writes opaque pointers and alignments, which llvmlite's leaves out.
-    with binding.create_context() as context, binding.parse_assembly(str(module), context) as parsed:
-        parsed.verify()
-        text = str(parsed)
-    return text[text.index("define") :]
-
-
-class _Builder(Folding, LlvmBuilder):
-    def known(self, value: Value) -> int | None:
-        constant = value.lanes == 1 and isinstance(value.handle, ir.Constant)
-        return int(value.handle.constant) if constant else None
-
-    def broadcast(self, scalar: Value, lanes: int) -> Value:
-        zeros = self.constant(0, scalar.bits, lanes).handle
-        first = self.ir.insert_element(zeros, scalar.handle, self.constant(0, 32).handle)
-        return self.wrap(self.ir.shuffle_vector(first, zeros, self.constant(0, 32, lanes).handle))
-
-
-def _begin(
-    module: ir.Module, name: str, result: ir.Type, types: dict[str, ir.Type]
-) -> tuple[_Builder, dict[str, ir.Value]]:
-    function = ir.Function(module, ir.FunctionType(result, types.values()), name)
-    arguments = dict(zip(types, function.args, strict=True))
-    for parameter, argument in arguments.items():
-        argument.name = parameter
-    return _Builder(ir.IRBuilder(function.append_basic_block("entry"))), arguments
+    return verified_text(module)
 
 
 def _pointer(bits: int) -> ir.Type:
     return integer_type(bits).as_pointer()
 
 
-def _elements(builder: _Builder, request: Request, words: ir.Value) -> Elements:
+def _elements(builder: PortableBuilder, request: Request, words: ir.Value) -> Elements:
     ordering = "monotonic" if request.order == "relaxed" else "acq_rel"
     return Elements(LlvmMemory(builder, words, request.word_bits, ordering), request.element, request.store)
 
@@ -103,14 +76,21 @@ def _kernel(module: ir.Module, request: Request) -> None:
     if request.op in INDEXED:
         types["indices"] = _pointer(index_bits)
     types |= {"values": _pointer(VALUE_BITS)} | dict.fromkeys(("count", *names), index_type)
-    builder, arguments = _begin(module, request.name, ir.VoidType(), types)
+    builder, arguments = begin_function(module, request.name, ir.VoidType(), types)
     dynamic = [builder.wrap(arguments[name]) for name in names]
     elements, values = _elements(builder, request, arguments["words"]), LlvmMemory(builder, arguments["values"])
     addressing = Addressing(builder, request, request.word_bits, dynamic)
     count, word_count = builder.wrap(arguments["count"]), builder.wrap(arguments["word_count"])
     if bulk.owns_words(request):
         bulk.move_runs(
-            request, elements, addressing, word_count=word_count, values=values, count=count, invocation=None
+            request,
+            elements,
+            addressing,
+            word_count=word_count,
+            values=values,
+            count=count,
+            run_length=vector_length(request.word_bits),
+            store_run=builder.store_run,
         )
     else:
         with builder.loop(0, count.resize(64)) as position:
@@ -129,7 +109,9 @@ def _accessor(module: ir.Module, request: Request) -> None:
     value_type = float_type(VALUE_BITS) if request.floating else integer_type(VALUE_BITS)
     types = {"words": _pointer(request.word_bits)}
     types |= {name: value_type if name == "value" else integer_type(bits) for name, bits in widths.items()}
-    builder, arguments = _begin(module, request.name, value_type if request.op == "load" else ir.VoidType(), types)
+    builder, arguments = begin_function(
+        module, request.name, value_type if request.op == "load" else ir.VoidType(), types
+    )
     elements = _elements(builder, request, arguments["words"])
     # A cast of an integer to its own type emits nothing.
     values = [builder.wrap(builder.ir.bitcast(arguments[name], integer_type(bits))) for name, bits in widths.items()]
@@ -143,7 +125,7 @@ def _accessor(module: ir.Module, request: Request) -> None:
 def _bitfield(module: ir.Module, request: Request) -> None:
     shapes = operations.bitfield_parameters(request, request.element.bits)
     types = {name: integer_type(*shape) for name, shape in shapes.items()}
-    builder, arguments = _begin(module, request.name, types["base"], types)
+    builder, arguments = begin_function(module, request.name, types["base"], types)
     if request.lanes == 1 and request.element.bits in _NARROW_C_WIDTHS:
         builder.ir.function.return_value.add_attribute("signext" if request.element.signed else "zeroext")
     values = [builder.wrap(argument) for argument in arguments.values()]

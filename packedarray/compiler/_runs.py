@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
-from typing import Protocol, cast
+from typing import Protocol, TypeAlias, cast
 
 from packedarray_kernels.core import emulation
 from packedarray_kernels.core.builder import Builder, Value
@@ -27,6 +27,11 @@ from ._operations import VALUE_BITS, Elements
 
 # Elements that lie no further apart than this are read as one window of words, and not one by one.
 _LONGEST_WINDOW_STRIDE = 64
+
+# Takes a value from each source, and their number of lanes. Gives the target's.
+Compute: TypeAlias = Callable[[Sequence[Value], int], Value]
+# Takes the target and the sources from the start of a whole run on, a `Compute` and the run's length, and stores it.
+StoreRun: TypeAlias = Callable[["ElementRow", Sequence["ElementRow"], Compute, int], None]
 
 
 class Changeable(Protocol):
@@ -131,21 +136,21 @@ class ElementRow:
 class Runs:
     """The runs of a dense target row of ``length`` elements. Each element becomes ``compute`` of the sources' there.
 
-    With ``unrolled`` false, whole runs get no code of their own, so that ``compute`` is emitted only once.
+    Without ``store_run``, whole runs get no code of their own, so that ``compute`` is emitted only once.
     """
 
     def __init__(
         self,
         target: ElementRow,
         sources: Sequence[ElementRow],
-        compute: Callable[[Sequence[Value]], Value],
+        compute: Compute,
         length: Value,
         run_length: int,
-        unrolled: bool = True,
+        store_run: StoreRun | None,
     ) -> None:
         self._builder = cast(LoopingBuilder, length.builder)
         self._target, self._sources, self._compute = target, sources, compute
-        self._length, self._run_length, self._unrolled = length, run_length, unrolled
+        self._length, self._run_length, self._store_run = length, run_length, store_run
         # The lead is how many elements before the row would reach back to a word's boundary. It solves
         # lead * bits = shift, modulo the word. If nothing does, no run is whole.
         bits, width, shift = target.bit_stride, target.word_bits, target.first.shift
@@ -154,14 +159,14 @@ class Runs:
         self._first_whole = lead.ne(0).resize(lead.bits)
         filled = length // run_length + (length % run_length + lead) // run_length
         whole_count = filled.maximum(self._first_whole, signed=False) - self._first_whole
-        self._whole_count = (shift % common).eq(0).select(whole_count, 0) if unrolled else length.like(0)
+        self._whole_count = (shift % common).eq(0).select(whole_count, 0) if store_run else length.like(0)
 
     def store_all(self) -> None:
-        """The whole row. Its whole runs get a loop with no branch, which an optimiser can vectorise."""
+        """The whole row. Its whole runs get a loop of their own, with no branch."""
         builder, first, bits = self._builder, self._first_whole, self._length.bits
-        if self._unrolled:
+        if self._store_run:
             with builder.loop(0, self._whole_count.resize(64)) as number:
-                self._store_whole(number.resize(bits))
+                self._store_whole(self._store_run, number.resize(bits))
         total = _most_runs(self._length, self._run_length, self._lead)
         with builder.loop(0, (total - self._whole_count).resize(64)) as number:
             other = number.resize(bits)
@@ -170,28 +175,16 @@ class Runs:
     def store_one(self, run: Value) -> None:
         """One run, if the row has so many."""
         whole = (run - self._first_whole).less(self._whole_count, signed=False)
-        if self._unrolled:
+        if self._store_run:
             with self._builder.when(whole):
-                self._store_whole(run - self._first_whole)
+                self._store_whole(self._store_run, run - self._first_whole)
         with self._builder.when(~whole):
             self._store_part(run)
 
-    def _store_whole(self, number: Value) -> None:
+    def _store_whole(self, store_run: StoreRun, number: Value) -> None:
         count, skipped = self._run_length, self._first_whole * self._run_length - self._lead
         target, *sources = (row.after(skipped).after(number, count) for row in (self._target, *self._sources))
-        columns = [source.load_run(count) for source in sources]
-        width = target.word_bits
-        parts: list[list[Value]] = [[] for _ in range(count * target.bit_stride // width)]
-        position = 0
-        for k in range(count):
-            for piece, bits in self._pieces([column[k] for column in columns]):
-                index, shift = divmod(position, width)
-                parts[index].append(piece << shift)
-                if shift + bits > width:
-                    parts[index + 1].append(piece >> width - shift)
-                position += bits
-        for index, pieces in enumerate(parts):
-            target.elements.memory.store(target.first.word_index + index, reduce(or_, pieces))
+        store_run(target, sources, self._compute, count)
 
     def _store_part(self, run: Value) -> None:
         lead = run.eq(0).select(self._lead, 0)
@@ -200,19 +193,36 @@ class Runs:
             count = (self._length - start).minimum(self._run_length - lead, signed=False)
             writer = _FieldWriter(self._builder, self._target.after(start))
             with self._builder.loop(0, count) as k:
-                for piece, bits in self._pieces([source.after(start + k).load() for source in self._sources]):
+                value = self._compute([source.after(start + k).load() for source in self._sources], 1)
+                for piece, bits in _pieces(self._target, value):
                     writer.append(piece, bits)
             writer.finish()
 
-    def _pieces(self, arguments: Sequence[Value]) -> Iterator[tuple[Value, int]]:
-        """An element's bits, each piece at the bottom of a word of its own, and the width of each piece."""
-        element, width = self._target.elements.element, self._target.word_bits
-        value = self._compute(arguments)
-        if element.boolean:
-            value = (value if value.bits == 1 else value.ne(0)).resize(VALUE_BITS)
-        for start in range(0, element.bits, width):
-            bits = min(width, element.bits - start)
-            yield (value >> start).resize(width) & (1 << bits) - 1, bits
+
+def store_unrolled(target: ElementRow, sources: Sequence[ElementRow], compute: Compute, count: int) -> None:
+    """A `StoreRun` that emits ``compute`` once for each element."""
+    columns, width = [source.load_run(count) for source in sources], target.word_bits
+    parts: list[list[Value]] = [[] for _ in range(count * target.bit_stride // width)]
+    position = 0
+    for k in range(count):
+        for piece, bits in _pieces(target, compute([column[k] for column in columns], 1)):
+            index, shift = divmod(position, width)
+            parts[index].append(piece << shift)
+            if shift + bits > width:
+                parts[index + 1].append(piece >> width - shift)
+            position += bits
+    for index, pieces in enumerate(parts):
+        target.elements.memory.store(target.first.word_index + index, reduce(or_, pieces))
+
+
+def _pieces(target: ElementRow, value: Value) -> Iterator[tuple[Value, int]]:
+    """An element's bits, each piece at the bottom of a word of its own, and the width of each piece."""
+    element, width = target.elements.element, target.word_bits
+    if element.boolean:
+        value = (value if value.bits == 1 else value.ne(0)).resize(VALUE_BITS)
+    for start in range(0, element.bits, width):
+        bits = min(width, element.bits - start)
+        yield (value >> start).resize(width) & (1 << bits) - 1, bits
 
 
 def store_rows(

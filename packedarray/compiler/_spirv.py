@@ -25,6 +25,7 @@ from ._addressing import Addressing
 from ._layout import dynamic_names
 from ._operations import VALUE_BITS
 from ._request import ACCESSORS, BITFIELDS, INDEXED, KERNELS, WRITERS, Options, Request, parse_request
+from ._runs import period, store_unrolled
 from ._spirv_functions import define_accessor, define_bitfield
 
 _GL_COMPUTE = 5
@@ -126,9 +127,16 @@ def _kernel(builder: SpirvBuilder, request: Request) -> None:
         index = indices.load(position) if indexed else position.resize(index_bits)
         word_count = memory.length().resize(index_bits)
         if bulk.owns_words(request):
-            count = count.resize(index_bits)
             bulk.move_runs(
-                request, elements, addressing, word_count=word_count, values=values, count=count, invocation=index
+                request,
+                elements,
+                addressing,
+                word_count=word_count,
+                values=values,
+                count=count.resize(index_bits),
+                run_length=period(request.element.bits, memory.word_bits),
+                store_run=store_unrolled,
+                invocation=index,
             )
         else:
             operations.kernel_step(

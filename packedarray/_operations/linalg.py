@@ -1,223 +1,172 @@
-"""Matrix products with a packed operand, optionally dequantised by group scales and zero points."""
+"""Matrix products with a packed operand, which may be the codes of quantised weights."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels.core.device import Form, View
-from packedarray_kernels.core.layout import Region
-from packedarray_kernels.core.programs import Plan, Product
+from packedarray_kernels.core.device import View
+from packedarray_kernels.core.views import may_repeat
 
-from .. import _layout
+from .._devices import CPU, view_of
 from .._planning import blocks, transfer
 from .._planning.blocks import Grid
-from .._planning.cache import compiled, plan
-from .._planning.operands import Array, as_operand, as_typed, broadcast, dtype_of, part, probe
-from .._planning.values import extremes
+from .._planning.cache import Kind, kind_of, plan
+from .._planning.operands import WEAK_TYPES, Array, as_typed, broadcast, check_outs, dtype_of, part, probe_for
+from .._planning.partial_results import deliver
+from . import pairs, weighted_products
+from .weights import Groups, Weights, as_stored, checked_weights, index, transposed, values_as
 
-_FEW_COLUMNS = 8  # Up to here, a pass over the packed matrix for each column beats unpacking it for BLAS.
 _TILE = 1 << 18  # A megabyte of float32.
 _SMALL_MATRIX = 4096  # Up to here, unpacking the whole of it takes less than preparing a kernel's vector.
-_LONGEST_VECTOR = 1 << 19  # A kernel copies its vector, so a longer one would take too much memory.
+_FEW_VECTORS = 8  # With more vectors of integers, it pays to transpose panels of the matrix.
 _TILE_SIDE, _TILE_DEPTH = 512, 64  # The least extent that keeps BLAS efficient: along rows, and down columns.
 
 
-def _index(array: Array, key: tuple[Any, ...]) -> Any:
-    return _layout.basic_index(array, key) if isinstance(array, View) else array[key]
-
-
-def _values(array: Array, dtype: Any) -> NDArray[Any]:
-    values: NDArray[Any] = (
-        transfer.unpack(array, np.dtype(dtype)) if isinstance(array, View) else array.astype(dtype, copy=False)
-    )
-    return values
-
-
-def _transposed(matrix: Array) -> Any:
-    return _layout.transposed(matrix) if isinstance(matrix, View) else matrix.T
-
-
-def _result_dtype(a: Array, b: Array, tables: Sequence[object]) -> np.dtype[Any]:
-    probes = [probe(x) for x in (a, b)]
-    dtype = np.result_type(np.asarray(np.matmul(*probes)), *(probe(table) for table in tables))
+def _summed_dtype(a: Kind, b: Kind, *tables: Kind) -> np.dtype[Any]:
+    dtype = np.result_type(np.asarray(np.matmul(probe_for(a), probe_for(b))), *map(probe_for, tables))
     if dtype.kind in "iu" or (tables and dtype.kind == "b"):
         # Zero points can make an unsigned matrix negative.
         return np.dtype(np.uint64 if dtype.kind == "u" and not tables else np.int64)
     return dtype
 
 
-def _group_table(name: str, table: Any, shape: tuple[int, ...]) -> Any:
-    """Scales or zero points as (rows, groups)."""
-    if table is None:
-        return None
-    array = as_typed(table)
-    if len(shape) > 2:
-        raise ValueError(f"{name} need a vector or a matrix on the left, not shape {shape}")
-    rows = shape[0] if len(shape) == 2 else 1
-    if array.ndim < 2:  # One for each row of a matrix, or for each group of a vector.
-        array = _index(array, (None, None) if array.ndim == 0 else (..., None) if len(shape) == 2 else (None,))
-    groups = array.shape[-1]
-    if array.ndim > 2 or array.shape[0] not in (1, rows) or not groups or shape[-1] % groups:
-        raise ValueError(
-            f"{name} must have shape (rows, groups), with {rows} rows and groups that divide the "
-            f"{shape[-1]} columns evenly, not {array.shape}"
-        )
-    return broadcast(array, (rows, groups))
+def result_dtype(a: Array, b: Array, tables: Sequence[Kind] = ()) -> np.dtype[Any]:
+    """NumPy's, except that integers are summed in 64 bits."""
+    return plan(_summed_dtype, kind_of(a), kind_of(b), *tables)
 
 
-def matmul(left: Any, right: Any, scales: Any = None, zero_points: Any = None) -> Any:
-    blocks.require_host("matmul", left, right, scales, zero_points)
-    a, b = as_typed(left), as_typed(right)
+def checked_operands(
+    a: Array, b: Array, numbers: tuple[object, ...], table: object, group_size: object
+) -> tuple[Weights, np.dtype[Any]]:
+    """The weights on the left of a product, and the dtype of its result."""
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         np.matmul(np.broadcast_to(0, a.shape), np.broadcast_to(0, b.shape))  # Raises NumPy's error.
-    dtype = _result_dtype(a, b, [as_operand(table) for table in (scales, zero_points) if table is not None])
-    scales, zero_points = _group_table("scales", scales, a.shape), _group_table("zero_points", zero_points, a.shape)
-    if a.ndim == 2 and b.ndim == 1 and a.size:  # The commonest case, and the one where microseconds show.
-        product = np.zeros(a.shape[0], dtype)
-        _multiply(a, _index(b, (..., None)), scales, zero_points, product[:, None])
-        return product
-    picks = (..., 0 if a.ndim == 1 else slice(None), 0 if b.ndim == 1 else slice(None))
-    a, b = _index(a, (None,)) if a.ndim == 1 else a, _index(b, (..., None)) if b.ndim == 1 else b
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = broadcast(a, batch + a.shape[-2:]), broadcast(b, batch + b.shape[-2:])
-    result = np.zeros((*batch, a.shape[-2], b.shape[-1]), dtype)
-    if result.size and a.shape[-1]:
-        each = math.prod(a.shape[-2:]) + math.prod(b.shape[-2:]) + math.prod(result.shape[-2:])
-        if batch and each <= _SMALL_MATRIX and scales is None and zero_points is None:
-            for region in Grid(batch, _TILE // each):
-                np.matmul(_values(_index(a, region), dtype), _values(_index(b, region), dtype), out=result[region])
-        else:
-            for index in np.ndindex(batch):
-                x, y = (_index(a, index), _index(b, index)) if index else (a, b)
-                _multiply(x, y, scales, zero_points, result[index])
-    return result[picks][()]
+    weights = checked_weights(a, numbers, table, group_size)
+    if a.ndim > 2 and not weights.is_plain:
+        raise ValueError(
+            f"scales, zero_points, offsets and tables need a vector or a matrix on the left, not shape {a.shape}"
+        )
+    kinds: list[Kind] = [] if weights.table is None else [weights.table.dtype]
+    for given, groups in zip(numbers, weights.groups, strict=True):
+        if groups:
+            kinds.append(type(given) if type(given) in WEAK_TYPES else dtype_of(groups.numbers))
+    return weights, result_dtype(a, b, kinds)
 
 
-def _multiply(a: Array, b: Array, scales: Any, zero_points: Any, out: NDArray[Any]) -> None:
-    plain = scales is None and zero_points is None
-    if _by_kernel(a, b, scales, zero_points, out):
-        return
-    if not (plain and _by_kernel(_transposed(b), _transposed(a), None, None, out.T)):
-        _by_tiles(a, b, scales, zero_points, out)
+def result_shape(a: Array, b: Array) -> tuple[int, ...]:
+    if b.ndim == 1:
+        return a.shape[:-1]
+    return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], b.shape[-1])
 
 
-def _by_kernel(a: Array, b: Array, scales: Any, zero_points: Any, out: NDArray[Any]) -> bool:
-    """Multiply by each column in a fused loop, if there is one for these operands."""
-    if not isinstance(a, View) or b.shape[1] > _FEW_COLUMNS or a.size < _SMALL_MATRIX or b.shape[0] > _LONGEST_VECTOR:
-        return False
-    if a.strides[1] != a.element.bits:
-        return False
-    if out.dtype.kind in "iu" and scales is zero_points is None:
-        return _by_integer_kernel(a, b, out)
-    return out.dtype == np.float32 and _by_float_kernel(a, b, scales, zero_points, out)
+def as_matrix(weights: Weights) -> Weights:
+    """A vector of weights as one row."""
+    if weights.codes.ndim > 1:
+        return weights
+    groups = tuple(g and Groups(index(g.numbers, (None,)), g.span) for g in weights.groups)
+    return Weights(index(weights.codes, (None,)), groups, weights.table)
 
 
-def _multiplying(form: Form, dtype: type, *tables: Any) -> Plan | None:
-    return compiled(form.device, Product(form.element, np.dtype(dtype), *tables))
+def matmul(left: Any, right: Any, *numbers: Any, dtype: np.dtype[Any] | None = None) -> Any:
+    """``left @ right``. An integer ``dtype``, which must be for integers or bools, takes the exact result wrapped."""
+    if numbers:
+        return weighted_product(left, right, (*numbers, None), None, None, False, None)
+    blocks.require_host("matmul", left, right)
+    a, b = as_typed(left), as_typed(right)
+    weights, natural = checked_operands(a, b, (None, None, None), None, None)
+    result = np.empty(result_shape(a, b), natural if dtype is None else dtype)
+    multiply(weights, b, result)
+    return result[()]
 
 
-def _row_blocks(matrix: View, limit: int) -> Iterator[tuple[slice, View]]:
-    rows, columns = matrix.shape
-    for start in range(0, rows, limit):
-        count = min(limit, rows - start)
-        offset = matrix.offset + start * matrix.strides[0]
-        yield slice(start, start + count), matrix.with_layout((count, columns), matrix.strides, offset)
+def weighted_product(
+    left: Any, right: Any, numbers: tuple[object, ...], table: object, group_size: object, rounds: bool, out: Any
+) -> Any:
+    """As `packedarray.matmul`."""
+    blocks.require_host("matmul", left, right, out, *numbers)
+    a, b = as_typed(left), as_typed(right)
+    weights, dtype = checked_operands(a, b, numbers, table, group_size)
+    shape = result_shape(a, b)
+    if out is not None:
+        check_outs(out)
+        if out.shape != shape:
+            raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")
+        if not np.can_cast(dtype, dtype_of(out), "same_kind"):
+            raise TypeError(f"out has dtype {dtype_of(out)}, which cannot take a result of dtype {dtype}")
+        if type(out) is np.ndarray and out.dtype == dtype and not may_repeat(view_of(out)):
+            multiply(weights.apart_from(out), transfer.apart_from(out, b), out, rounds)
+            return out
+    result = np.empty(shape, dtype)
+    multiply(weights, b, result, rounds)
+    return deliver(CPU, result, out)
 
 
-def _by_integer_kernel(a: View, b: Array, out: NDArray[Any]) -> bool:
-    low, high = (-128, 127) if dtype_of(b) == np.int8 else extremes(b)
-    kernel = plan(_multiplying, a.form, np.int8)
-    if not kernel or low < -(1 << 15) or high >= (1 << 15) - 128:
-        return False
-    for k in range(b.shape[1]):
-        column = _values(_index(b, (..., k)), np.int16)
-        low_bytes = column.astype(np.int8)
-        for rows, block in _row_blocks(a, _TILE):
-            products = kernel((block, low_bytes, None, None))
-            if low < -128 or high > 127:  # A 16-bit number is 256 times one signed byte, plus another.
-                products += kernel((block, (column - low_bytes >> 8).astype(np.int8), None, None)) << 8
-            out[rows, k] = products
-    return True
+def product_into(out: NDArray[Any], a: Array, b: Array) -> None:
+    """The product of two matrices that are not empty."""
+    _multiply(Weights(a), b, out, False)
 
 
-def _by_float_kernel(a: View, b: Array, scales: Any, zero_points: Any, out: NDArray[Any]) -> bool:
-    tables = [table for table in (scales, zero_points) if table is not None]
-    groups = max([table.shape[1] for table in tables], default=1)
-    if any(table.shape[1] not in (1, groups) for table in tables):
-        return False
-    span = a.shape[1] // groups if groups > 1 else 0
-    if not (kernel := plan(_multiplying, a.form, np.float32, span, scales is not None, zero_points is not None)):
-        return False
-    for rows, block in _row_blocks(a, max(1, 4 * _TILE // (groups + 1 if _need_copies(tables, groups) else 1))):
-        dense = [None if table is None else _dense_table(table, rows, groups) for table in (scales, zero_points)]
-        for k in range(b.shape[1]):
-            out[rows, k] = kernel((block, _values(_index(b, (..., k)), np.float32), *dense))
-    # The kernel scales sums of products, and pads with zeros, which can differ once an infinity is involved.
-    if tables and not np.isfinite(out).all():
+def multiply(weights: Weights, b: Array, out: NDArray[Any], rounds: bool = False) -> None:
+    """Fill ``out``, which overlaps no operand, with a product of vectors, matrices or stacks of them."""
+    if not (out.size and weights.codes.size):
         out[...] = 0
-        return False
-    return True
+        return
+    if b.ndim == 1:
+        b, out = index(b, (..., None)), out[..., None]
+    if weights.codes.ndim == 1:
+        weights, out = as_matrix(weights), out[..., None, :]
+    if not (batch := out.shape[:-2]):
+        _multiply(weights, b, out, rounds)
+        return
+    a, b = broadcast(weights.codes, batch + weights.codes.shape[-2:]), broadcast(b, batch + b.shape[-2:])
+    each = math.prod(a.shape[-2:]) + math.prod(b.shape[-2:]) + math.prod(out.shape[-2:])
+    if each <= _SMALL_MATRIX and weights.is_plain:
+        for region in Grid(batch, _TILE // each):
+            np.matmul(values_as(index(a, region), out.dtype), values_as(index(b, region), out.dtype), out=out[region])
+    else:
+        for place in np.ndindex(batch):
+            _multiply(Weights(index(a, place), weights.groups, weights.table), index(b, place), out[place], rounds)
 
 
-def _need_copies(tables: list[Array], groups: int) -> bool:
-    ready = (
-        isinstance(t, np.ndarray) and t.dtype == np.float32 and t.flags.c_contiguous and t.shape[1] == groups
-        for t in tables
-    )
-    return not all(ready)
+def _multiply(weights: Weights, b: Array, out: NDArray[Any], rounds: bool) -> None:
+    a = weights.codes
+    if max(a.size, b.size) >= _SMALL_MATRIX:
+        plain, integers = weights.is_plain, all(dtype_of(x).kind in "biu" for x in (a, b))
+        both_bools = dtype_of(a).kind == dtype_of(b).kind == "b"
+        many = min(out.shape) > _FEW_VECTORS or (both_bools and max(out.shape) > _FEW_VECTORS)
+        if plain and integers and many and out.dtype.kind in "biu" and pairs.score(a, transposed(b), "dot", out):
+            return
+        if plain and isinstance(b, View) and not (isinstance(a, View) and len(out) >= out.shape[1]):
+            done = weighted_products.by_kernel(Weights(transposed(b)), transposed(a), out.T, False)
+        else:
+            done = weighted_products.by_kernel(weights, b, out, rounds)
+        if done:
+            return
+    _by_tiles(weights, b, out)
 
 
-def _dense_table(table: Array, rows: slice, groups: int) -> NDArray[np.float32]:
-    values = _values(part(table, (rows, slice(0, table.shape[1]))), np.float32)
-    return np.ascontiguousarray(values if values.shape[1] == groups else values.repeat(groups, axis=1))
-
-
-def _working_dtype(a: Array, b: Array, depth: int, result: np.dtype[Any], plain: bool) -> np.dtype[Any]:
-    """BLAS has no integer products, but floats are exact while every sum stays below 2**24 or 2**53."""
+def _working_dtype(weights: Weights, b: Array, depth: int, result: np.dtype[Any]) -> np.dtype[Any]:
     if result.kind == "b" or result == np.float16:
         return np.dtype(np.float32)
-    if result.kind not in "iu" or not plain:
-        return result
-    ranges = [(x.element.min, x.element.max) if isinstance(x, View) else extremes(x) for x in (a, b)]
-    bound = depth * math.prod(max(-int(low), int(high)) for low, high in ranges)
-    return np.dtype(np.float32 if bound <= 1 << 24 else np.float64 if bound <= 1 << 53 else result)
+    return weighted_products.exact_float(weights, b, depth) or result if result.kind in "iu" else result
 
 
-def _spread(table: Array, region: Region, columns: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """A tile's scales or zero points, one for each element."""
-    span, (rows, inner) = columns // table.shape[1], region
-    groups = slice(inner.start // span, (inner.stop - 1) // span + 1)
-    edges = np.clip(np.arange(groups.start, groups.stop + 1) * span, inner.start, inner.stop)
-    return _values(part(table, (rows, groups)), dtype).repeat(np.diff(edges), axis=1)
-
-
-def _by_tiles(a: Array, b: Array, scales: Any, zero_points: Any, out: NDArray[Any]) -> None:
+def _by_tiles(weights: Weights, b: Array, out: NDArray[Any]) -> None:
+    a = weights.codes
     (rows, depth), columns = a.shape, b.shape[1]
     down_columns = abs(a.strides[0]) < abs(a.strides[1]) and rows > 1
     across = min(depth, max(_TILE_DEPTH if down_columns else _TILE_SIDE, _TILE // max(rows, columns)))
-    side, plain = _TILE // across, scales is None and zero_points is None
-    working = _working_dtype(a, b, across, out.dtype, plain)
+    side, working = _TILE // across, _working_dtype(weights, b, across, out.dtype)
+    summed = np.dtype(np.int64) if out.dtype.kind in "iu" else working
     for (chosen,) in Grid((columns,), min(side, max(_TILE_SIDE, _TILE // rows))):
         for (tile_rows,) in Grid((rows,), min(side, _TILE // (chosen.stop - chosen.start))):
-            target = out[tile_rows, chosen]
-            total = np.zeros(target.shape, np.float32) if out.dtype == np.float16 else target
+            total = np.zeros(out[tile_rows, chosen].shape, summed)
             for (inner,) in Grid((depth,), across):
-                weights = _tile(part(a, (tile_rows, inner)), working)
-                if zero_points is not None:
-                    weights = weights - _spread(zero_points, (tile_rows, inner), depth, working)
-                if scales is not None:
-                    weights = weights * _spread(scales, (tile_rows, inner), depth, working)
-                total += (weights @ _tile(part(b, (inner, chosen)), working)).astype(total.dtype, copy=False)
-            target[...] = total
-
-
-def _tile(matrix: Array, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Values in the order that they are stored in, since BLAS takes either."""
-    if abs(matrix.strides[0]) < abs(matrix.strides[1]):
-        return _values(_transposed(matrix), dtype).T
-    return _values(matrix, dtype)
+                factors = as_stored(part(b, (inner, chosen)), working)
+                total += (weights.values((tile_rows, inner), working) @ factors).astype(summed, copy=False)
+            out[tile_rows, chosen] = total

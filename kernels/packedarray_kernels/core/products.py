@@ -1,0 +1,64 @@
+"""The programs on the rows of two matrices. They check nothing: their callers have, and no operand is empty.
+
+A matrix is a 2-D `View`, or on the host also a NumPy array of a native machine type. A *dense* one has its columns
+side by side, though its rows may start anywhere.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from .element import Element
+from .programs import Product
+
+Metric: TypeAlias = Literal["hamming", "dot", "intersection", "jaccard"]
+
+MOST_VECTORS = 64  # The columns of ``x`` in one `WeightedProduct`.
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightedProduct(Product):
+    """``(codes, x, out, scales, zero points, offsets, table)`` adds ``weights @ x`` to ``out``, which has ``dtype``.
+
+    A weight is ``(table[code] or code - zero point) * scale + offset``, and operands that the flags leave out are None.
+    Scales, zero points and offsets are (rows, groups), and each holds for ``span`` neighbours, or with 0 for a row. The
+    table has ``dtype``. The codes are dense, or their transpose is if they are ``transposed``.
+
+    ``dtype`` is a float, or else it is int64, the weights are the codes, and ``x`` holds int8 values. If it is
+    ``rounded``, each group of ``x`` is rounded to 8 bits. Where the true result is not finite, nor is the one given,
+    but they may differ.
+    """
+
+    span: int = 0
+    scaled: bool = False
+    shifted: bool = False
+    offset: bool = False
+    tabled: bool = False
+    transposed: bool = False
+    rounded: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairScores(Product):
+    """``(rows, queries, sums, out)`` sets ``out[q, r]``, of ``dtype``, to the metric of a query and a row.
+
+    Both matrices are dense, and only for "dot" may the ``query`` element differ. No score passes 31 bits. ``sums`` has
+    the int64 total of each query if the rows are signed or the metric is "jaccard".
+    """
+
+    metric: Metric
+    query: Element
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeepBest(Product):
+    """``(scores, mask, first, best, indices, last)`` takes dense scores of ``dtype`` into each query's best so far.
+
+    ``scores`` is (queries, rows), its rows are numbered from ``first``, and only those count where the bytes of
+    ``mask``, if there is one, are not zero. ``best`` and ``indices`` are (queries, k) in C order. They are the
+    program's own from the call in which ``first`` is 0 until the ``last``, which sorts them. Ties go to the lower
+    index, and NaN is worst.
+    """
+
+    least: bool

@@ -14,14 +14,16 @@ from packedarray_kernels.core.device import View
 from packedarray_kernels.core.layout import Shape
 
 from . import _devices, _layout
-from ._dtypes import BY_ELEMENT, DType, DTypeLike, element_of
-from ._flags import Flags
+from ._dtypes import BY_ELEMENT, DType, DTypeLike, element_of, stored_element
+from ._flags import Flags, is_unwritten
 from ._layout import ShapeLike
 from ._methods import Methods
 from ._named_dtypes import int4
-from ._operations import buffers, conversion, elements, indexing, manipulation, printing
+from ._operations import buffers, conversion, elements, indexing, manipulation, printing, raw_files
+from ._operations.flat import FlatIterator
 from ._planning import dispatch, transfer
 from ._planning.cache import plan
+from ._planning.errstate import report_unpacking
 from ._planning.operands import Holder, checked_overflow, wrap
 from ._planning.values import fit_number
 
@@ -88,6 +90,28 @@ class PackedArray(Methods):
         return -(-self.size * self._view.element.bits // 8)
 
     @property
+    def itemsize(self) -> int:
+        """The bytes in an unpacked element. Its packed width is ``dtype.bits``."""
+        return self.dtype.itemsize
+
+    @property
+    def base(self) -> Any:
+        """None if the array is all of its own storage, in C order, and otherwise the object that holds the memory."""
+        view = self._view
+        owner = buffers.last_owner(view.data) if view.device.is_host else view.data
+        is_whole = view.offset == 0 and self.flags.c_contiguous and -(-self.nbytes // 4) == view.data.size
+        return None if owner is view.data and is_whole else owner
+
+    @property
+    def flat(self) -> FlatIterator:
+        """The elements in C order, to iterate over, index or assign to."""
+        return FlatIterator(self)
+
+    @flat.setter
+    def flat(self, values: Any) -> None:
+        FlatIterator(self)[:] = values
+
+    @property
     def words(self) -> Any:
         """The whole storage, shared with every view of it, as a 1-D uint32 array on the same device.
 
@@ -112,6 +136,11 @@ class PackedArray(Methods):
     @property
     def flags(self) -> Flags:
         return Flags(self)
+
+    def setflags(self, write: bool | None = None) -> None:
+        """Set ``flags.writeable``."""
+        if write is not None:
+            self.flags.writeable = write
 
     @property
     def T(self) -> PackedArray:
@@ -227,9 +256,15 @@ class PackedArray(Methods):
 
     def tolist(self) -> Any:
         """The values as nested Python lists."""
-        return self.__array__().tolist()
+        return self._on_host().unpack().tolist()
 
-    def tobytes(self, *, row_align: int | None = None, bitorder: Literal["little", "big"] = "little") -> bytes:
+    def tobytes(
+        self,
+        *,
+        row_align: int | None = None,
+        bitorder: Literal["little", "big"] = "little",
+        byteswap: int | None = None,
+    ) -> bytes:
         """The elements as a packed stream in C order. Padding is zero.
 
         Parameters
@@ -238,13 +273,41 @@ class PackedArray(Methods):
             Pad the last axis to a multiple of this many bits.
         bitorder : {"little", "big"}
             "big" puts the highest bit first, as `numpy.packbits`, TIFF and PBM do.
+        byteswap : int, optional
+            Pad the stream to a multiple of this many bytes, and reverse each such word.
 
         Examples
         --------
         >>> pk.asarray([1, 2, 3], pk.uint4).tobytes().hex()
         '2103'
         """
-        return buffers.to_bytes(self._view, row_align, bitorder)
+        return buffers.to_bytes(self._view, row_align, bitorder, byteswap)
+
+    def __bytes__(self) -> bytes:
+        return self.tobytes()
+
+    def tofile(
+        self,
+        file: raw_files.PathOrFile,
+        *,
+        row_align: int | None = None,
+        bitorder: Literal["little", "big"] = "little",
+        byteswap: int | None = None,
+    ) -> None:
+        """Write the bytes of `tobytes`, a block at a time: to a binary file object, or in place of the file at a path.
+
+        Examples
+        --------
+        >>> pk.asarray([1, 2, 3, 4], pk.uint4).tofile("codes.bin")
+        >>> pk.memmap("codes.bin", pk.uint4)
+        PackedArray([1, 2, 3, 4], dtype=uint4)
+        """
+        raw_files.to_file(self._view, file, row_align, bitorder, byteswap)
+
+    def flush(self) -> None:
+        """Write a mapped array's changes to the disk. For any other array, do nothing."""
+        if isinstance(self._view.data, np.ndarray):
+            raw_files.flush(self._view.data)
 
     def astype(
         self,
@@ -278,7 +341,7 @@ class PackedArray(Methods):
         >>> pk.asarray([0xF8], pk.uint8).view(pk.int4)
         PackedArray([-8, -1], dtype=int4)
         """
-        return as_packed(_layout.retyped(self._view, element_of(self.dtype if dtype is None else dtype)))
+        return as_packed(_layout.retyped(self._view, stored_element(self.dtype if dtype is None else dtype)))
 
     def copy(self, order: Any = "C") -> PackedArray:
         """A new array of the same values, with no gaps, in C order or with "F" in Fortran order."""
@@ -322,12 +385,22 @@ class PackedArray(Methods):
         words = buffers.own_words(transfer.to_host(self._view))
         return _unpickle, (words, self.dtype.name, self.shape, self.device)
 
-    def __array__(self, dtype: NumpyDTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+    def _on_host(self) -> PackedArray:
         if not self._view.form.device.is_host:
             raise TypeError("this array is on a CUDA device: copy it with to_device('cpu') first")
+        return self
+
+    def __array__(self, dtype: NumpyDTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        view = self._on_host()._view
         if copy is False:
             raise ValueError("a packed array cannot become a NumPy array without a copy")
-        values: NDArray[Any] = PackedArray.unpack(self, dtype)
+        report_unpacking("conversion to a NumPy array")
+        if view.writeable is True or copy or not is_unwritten(view):
+            unpacked: NDArray[Any] = PackedArray.unpack(self, dtype)
+            return unpacked
+        # It has no values to convert, so the caller means to write, and what it wrote in a copy would be lost.
+        values: NDArray[Any] = conversion.unpack(_layout.read_only(view), dtype, None)
+        values.flags.writeable = False
         return values
 
     def __sizeof__(self) -> int:

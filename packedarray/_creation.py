@@ -13,7 +13,7 @@ from packedarray_kernels.core.layout import WORD_BITS
 
 from . import _devices, _dtypes
 from ._array import PackedArray, as_packed
-from ._dtypes import BY_ELEMENT, DType, DTypeLike, element_of, promote
+from ._dtypes import BY_ELEMENT, DType, DTypeLike, element_of, is_big_endian, promote, stored_element
 from ._layout import ShapeLike, checked_shape
 from ._named_dtypes import bool_, int4
 from ._operations import buffers
@@ -31,9 +31,12 @@ def _own_element(source: Array) -> Element:
     try:
         return element_of(numpy_type)
     except TypeError:
-        raise TypeError(
-            f"{numpy_type} values have no packed dtype of their own: pass a dtype, such as pk.min_dtype(x)"
-        ) from None
+        advice = "pass a dtype, such as pk.min_dtype(x)"
+        if numpy_type.kind not in "iuO":
+            advice = "floats are truncated toward zero, so round them and pass a dtype"
+            if numpy_type.itemsize <= WORD_BITS // 8:
+                advice += f"; to keep their codes instead, pack x.view(np.uint{8 * numpy_type.itemsize})"
+        raise TypeError(f"{numpy_type} values have no packed dtype of their own: {advice}") from None
 
 
 def asarray(
@@ -183,7 +186,9 @@ def frombuffer(
     >>> pk.frombuffer(bytes([0x21, 0xF8]), pk.int4)
     PackedArray([ 1,  2, -8, -1], dtype=int4)
     """
-    return as_packed(buffers.over_buffer(buffer, element_of(dtype), shape, offset, bit_offset, bit_strides, row_align))
+    return as_packed(
+        buffers.over_buffer(buffer, stored_element(dtype), shape, offset, bit_offset, bit_strides, row_align)
+    )
 
 
 def frombytes(
@@ -192,19 +197,38 @@ def frombytes(
     shape: ShapeLike | None = None,
     *,
     offset: int = 0,
+    bit_offset: int = 0,
+    bit_strides: ShapeLike | None = None,
     row_align: int | None = None,
     bitorder: Literal["little", "big"] = "little",
+    byteswap: int | None = None,
 ) -> PackedArray:
     """A new array copied from a packed stream: the inverse of `PackedArray.tobytes`.
 
-    ``bitorder="big"`` reads the highest bit first. The other parameters are those of `frombuffer`.
+    The parameters are those of `frombuffer`, and two more.
+
+    Parameters
+    ----------
+    bitorder : {"little", "big"}
+        "big" reads the highest bit first, and counts offsets and strides that way. A big-endian NumPy dtype implies it.
+    byteswap : int, optional
+        First reverse each this many bytes, from ``offset`` on: for big-endian words that are filled from their
+        lowest bit.
 
     Examples
     --------
     >>> pk.frombytes(bytes([0x12, 0x34, 0x56]), pk.uint12, bitorder="big").tolist() == [0x123, 0x456]
     True
+    >>> pk.frombytes(bytes([0x0C, 0x41]), pk.uint5, byteswap=2)
+    PackedArray([1, 2, 3], dtype=uint5)
     """
-    return as_packed(buffers.from_bytes(data, element_of(dtype), shape, offset, row_align, bitorder))
+    if is_big_endian(dtype):
+        if byteswap is not None:
+            raise ValueError(f"{dtype} is big-endian already: leave out byteswap, or give a packed dtype")
+        buffers.stream_options(row_align, bitorder, byteswap)
+        bitorder = "big"
+    layout = element_of(dtype), shape, offset, bit_offset, bit_strides, row_align
+    return as_packed(buffers.from_bytes(data, *layout, bitorder, byteswap))
 
 
 def memmap(
@@ -230,7 +254,7 @@ def memmap(
     PackedArray([9, 9], dtype=uint4)
     """
     access = checked_choice("mode", mode, _MAPPING_MODES)
-    layout = element_of(dtype), shape, offset, bit_offset, bit_strides, row_align
+    layout = stored_element(dtype), shape, offset, bit_offset, bit_strides, row_align
     size = buffers.bytes_needed(*layout) if access == "w+" else os.path.getsize(path)
     if size:
         data = np.memmap(path, np.uint8, access, shape=size)

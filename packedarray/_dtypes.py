@@ -129,9 +129,11 @@ def dtype(spec: DTypeLike) -> DType:
         code = name.lstrip("<>=|")
         if code[:1] in ("i", "u") and code[1:].isdecimal():
             family, count = "int" if code[0] == "i" else "uint", int(code[1:])
+            names = [f"'{family}{bits}'" for bits in (8 * count, count) if 0 < bits <= WORD_BITS]
+            advice = f"write the width out, as in {' or '.join(names)}" if names else _CHOICES
+            order = ", and read big-endian data with frombytes(..., bitorder='big')" if name[0] == ">" else ""
             raise TypeError(
-                f"{spec!r} is ambiguous: it means {8 * count} bits to NumPy and {count} bits to MLIR; "
-                f"write the width out, as in '{family}{count}'"
+                f"{spec!r} is ambiguous: it means {8 * count} bits to NumPy and {count} bits to MLIR; {advice}{order}"
             )
     else:
         name = "None" if spec is None else np.dtype(spec).name
@@ -142,6 +144,21 @@ def dtype(spec: DTypeLike) -> DType:
 
 def element_of(spec: DTypeLike) -> Element:
     return dtype(spec)._element
+
+
+def is_big_endian(spec: object) -> bool:
+    """Whether this is one of NumPy's dtypes for big-endian data. A packed dtype has no byte order to keep that in."""
+    return isinstance(spec, np.dtype) and spec.byteorder == ">"
+
+
+def stored_element(spec: DTypeLike) -> Element:
+    """The element for memory that is to be read where it is."""
+    if is_big_endian(spec):
+        raise ValueError(
+            f"{spec} is big-endian, and packed arrays are little-endian, so the memory cannot be shared: "
+            "copy it with pk.frombytes, which takes this dtype"
+        )
+    return element_of(spec)
 
 
 def packed_or_none(spec: object) -> DType | None:

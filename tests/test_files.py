@@ -1,6 +1,8 @@
 """pk.save and pk.load."""
 
 import errno
+import functools
+import gzip
 import io
 import json
 import os
@@ -404,3 +406,31 @@ def test_spliced_files_are_right_or_refused_in_bounded_memory(tmp_path_factory, 
         data[start : start + (len(patch) if removed is None else removed)] = patch
     path.write_bytes(data)
     assert with_peak(lambda: check_right_or_refused(path, expected))[1] < 4 * MIB
+
+
+def test_file_objects(tmp_path):
+    arrays, path = {"codes": pk.asarray([1, -2, 3], pk.int3), "scales": np.arange(3.0)}, tmp_path / "a.npz"
+    pk.save(path, arrays)
+    saved = path.read_bytes()
+    pk.save(memory := io.BytesIO(), arrays)
+    assert memory.getvalue() == saved
+    for opener, mode in [(open, "wb"), (open, "ab"), (gzip.open, "wb"), (functools.partial(open, buffering=0), "wb")]:
+        (other := tmp_path / "other").unlink(missing_ok=True)
+        with opener(other, mode) as file:
+            file.write(b"head")
+            pk.save(file, arrays)
+        with opener(other, "rb") as file:
+            assert file.read(4) == b"head"
+            with pytest.raises(ValueError, match="mmap_mode needs a path"):
+                pk.load(file, mmap_mode="r")
+            assert pk.load(file)["codes"].tolist() == [1, -2, 3]
+            assert not file.closed
+    with open(path, "rb") as file:
+        mapped = pk.load(file, mmap_mode="r")
+    assert mapped["codes"].tolist() == pk.load(io.BytesIO(saved))["codes"].tolist() == [1, -2, 3]
+    with pytest.raises(ValueError, match="'BytesIO' is truncated"):
+        pk.load(io.BytesIO(saved[:-9]))
+    with pytest.raises(ValueError, match="seek"):
+        pk.load(memory)
+    with open(path) as text, pytest.raises(TypeError, match="'rb'"):
+        pk.load(text)

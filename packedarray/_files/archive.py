@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import itertools
 import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 ALIGNMENT = 64
 MANIFEST = "packedarray.json"
@@ -30,7 +29,7 @@ def damaged(cause: str) -> BadFile:
     return BadFile(f"is damaged: {cause}; restore it from a copy")
 
 
-def write(file: io.BufferedWriter, members: Iterable[tuple[str, Iterable[Any]]]) -> None:
+def write(file: IO[bytes], members: Iterable[tuple[str, Iterable[Any]]]) -> None:
     """Write each member from its name and its blocks of bytes."""
     import zipfile  # Slow to import, and most programs never need it.
 
@@ -60,7 +59,8 @@ def members_of(file: io.BufferedReader) -> dict[str, Member]:
     """Where each member lies. They are all inside the file, and none overlaps another."""
     import zipfile
 
-    size = os.fstat(file.fileno()).st_size
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
     _check_magic(file.read(_LOCAL_HEADER.size + len(MANIFEST)))
     try:
         with zipfile.ZipFile(file) as archive:
@@ -118,27 +118,8 @@ def _throwaway(size: int) -> Iterator[memoryview]:
     return (memoryview(bytearray(min(BLOCK_BYTES, size - start))) for start in range(0, size, BLOCK_BYTES))
 
 
-@contextlib.contextmanager
-def replacing(path: str) -> Iterator[io.BufferedWriter]:
-    """A new file that takes the place of ``path``, in one step, once it is whole and on the disk."""
-    import shutil
+def scratch_file() -> Any:
+    """A temporary file, which stays in memory while it is small."""
     import tempfile
 
-    target = os.path.realpath(path)
-    exists = os.path.exists(target)
-    if exists and not (os.path.isfile(target) or os.path.isdir(target)):
-        raise ValueError(f"{path!r} is a device or a pipe, which cannot be replaced: save to a regular file")
-    if exists or not os.path.basename(path):
-        open(path, "r+b").close()  # A rename would replace even a file that may not be written.
-    try:
-        beside = tempfile.TemporaryDirectory(prefix=".packedarray-", dir=os.path.dirname(target))
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
-    with beside as folder:
-        with open(os.path.join(folder, "partial"), "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if exists:
-            shutil.copymode(target, file.name)
-        os.replace(file.name, target)
+    return tempfile.SpooledTemporaryFile(2 * BLOCK_BYTES)

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._dtypes import DType
-from .._operations import buffers
+from .._operations import buffers, raw_files
+from .._operations.raw_files import PathOrFile
 from .._planning.operands import checked_choice, wrap
 from . import archive, manifest
 from .archive import ALIGNMENT, BadFile, Member, damaged
@@ -22,10 +23,29 @@ _MAPPING_MODES: tuple[Literal["r", "c"], ...] = ("r", "c")
 
 
 @contextlib.contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[io.BufferedReader, int, list[tuple[Entry, Member]]]]:
+def _from_start(file: Any, mapping: bool) -> Iterator[Any]:
+    """The rest of a file object as one that starts there, and can seek and fill buffers."""
+    file = getattr(file, "file", file)  # That of a NamedTemporaryFile.
+    ready = isinstance(file, io.BytesIO | io.BufferedReader | io.BufferedRandom) and file.seekable() and not file.tell()
+    if mapping and not (ready and isinstance(getattr(file, "raw", None), io.FileIO)):
+        raise ValueError("mmap_mode needs a path, or a file on disk that is at its start: leave it out to read a copy")
+    if ready:
+        yield file
+        return
+    with archive.scratch_file() as scratch:
+        while block := file.read(archive.BLOCK_BYTES):
+            scratch.write(block)
+        if not scratch.tell():
+            raise ValueError("the file object is at its end: if it has just been written, seek back first")
+        yield scratch
+
+
+@contextlib.contextmanager
+def _opened(path: Any, mapping: bool = False) -> Iterator[tuple[io.BufferedReader, int, list[tuple[Entry, Member]]]]:
     """The file, its format version, and its arrays, whose sizes have been checked."""
-    name = os.fsdecode(path)
-    with open(name, "rb") as file:
+    is_path = raw_files.is_path(path, "read")
+    name = os.fsdecode(path) if is_path else getattr(path, "name", type(path).__name__)
+    with open(name, "rb") if is_path else _from_start(path, mapping) as file:
         try:
             members = archive.members_of(file)
             listing = bytearray(members[archive.MANIFEST].size)
@@ -49,12 +69,13 @@ def _member_for(entry: Entry, members: dict[str, Member]) -> Member:
     return member
 
 
-def load(path: str | os.PathLike[str], *, mmap_mode: Literal["r", "c"] | None = None) -> Any:
+def load(path: PathOrFile, *, mmap_mode: Literal["r", "c"] | None = None) -> Any:
     """Load what `save` saved: the array, or the dict. Nothing is ever unpickled.
 
     Parameters
     ----------
-    path : str or path-like
+    path : str, path-like or binary file
+        A file object is read from its current position to its end, and left open.
     mmap_mode : {None, "r", "c"}
         Map the file instead of reading it, and skip the checksums of the data. With "r" the arrays are
         read-only, and with "c" writes go to memory only.
@@ -77,7 +98,7 @@ def load(path: str | os.PathLike[str], *, mmap_mode: Literal["r", "c"] | None = 
         )
     mode = None if mmap_mode is None else checked_choice("mmap_mode", mmap_mode, _MAPPING_MODES)
     arrays = {}
-    with _opened(path) as (file, _, contents):
+    with _opened(path, mode is not None) as (file, _, contents):
         mapped = None if mode is None else np.asarray(np.memmap(file, np.uint8, mode))
         for entry, member in contents:
             if mapped is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ from packedarray_kernels.core.layout import WORD_BITS, dense_strides
 from packedarray_kernels.core.views import crop
 
 from .._dtypes import BY_ELEMENT
+from .._operations import raw_files
+from .._operations.raw_files import PathOrFile
 from .._planning import blocks, transfer
 from .._planning.operands import Array, Holder, adopt, part
 from . import archive, manifest
@@ -22,7 +24,7 @@ from .archive import ALIGNMENT, BLOCK_BYTES
 from .manifest import Entry
 
 
-def save(path: str | os.PathLike[str], arrays: Any) -> None:
+def save(path: PathOrFile, arrays: Any) -> None:
     """Save an array, or a dict of arrays, as an uncompressed ``.npz`` file at exactly ``path``.
 
     Packed arrays stay packed, and a view saves only its own elements. The file is replaced in one step: after
@@ -30,7 +32,8 @@ def save(path: str | os.PathLike[str], arrays: Any) -> None:
 
     Parameters
     ----------
-    path : str or path-like
+    path : str, path-like or binary file
+        A file object is written from its current position, and left open.
     arrays : PackedArray, or dict of str to PackedArray or ndarray
         Ordinary arrays keep their dtype and shape. They cannot hold Python objects.
 
@@ -48,8 +51,16 @@ def save(path: str | os.PathLike[str], arrays: Any) -> None:
         checked = [_checked(key, array) for key, array in arrays.items()]
     listing = manifest.encode([entry for entry, _ in checked])
     members = [(entry.member, _as_npy(entry, array)) for entry, array in checked]
-    with archive.replacing(os.fsdecode(path)) as file:
-        archive.write(file, [(archive.MANIFEST, [listing]), *members])
+    contents = [(archive.MANIFEST, [listing]), *members]
+    if raw_files.is_path(path, "write"):
+        with raw_files.replacing(os.fsdecode(cast(str, path))) as file:
+            archive.write(file, contents)
+        return
+    # A zip file's headers are filled in afterwards, and many file objects cannot go back.
+    with archive.scratch_file() as scratch:
+        archive.write(scratch, contents)
+        scratch.seek(0)
+        raw_files.write_all(path, iter(lambda: scratch.read(BLOCK_BYTES), b""))
 
 
 def _checked(key: str | None, given: Any) -> tuple[Entry, Array]:

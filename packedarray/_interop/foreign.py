@@ -16,22 +16,27 @@ from packedarray_kernels.core.device import View
 from packedarray_kernels.core.element import BOOL
 from packedarray_kernels.core.layout import MAX_AXES, Shape, dense_strides
 
-from .._devices import CPU, allocate
+from .._devices import CPU, allocate, is_device_array
 from .._dtypes import DType
+from . import arrow
 
 
 def adopt(x: Any) -> Any:
-    """A view of packed values, the NumPy array of a CPU tensor, or else ``x`` itself."""
+    """A view of packed values, the NumPy array of a tensor on the CPU, or else ``x`` itself."""
     if (bitarray := sys.modules.get("bitarray")) and isinstance(_first_leaf(x), bitarray.bitarray):
         return _from_bitarrays(bitarray, x)
     if isinstance(getattr(x, "dtype", None), DType):
         return _from_wrapper(x)
-    if (pyarrow := sys.modules.get("pyarrow")) and isinstance(x, pyarrow.Array | pyarrow.ChunkedArray):
-        return _from_arrow(pyarrow, x)
+    if (pyarrow := sys.modules.get("pyarrow")) and isinstance(x, pyarrow.ChunkedArray):
+        x = x.combine_chunks()
+    if hasattr(x, "__arrow_c_array__"):
+        return arrow.adopt(x)
     if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor) and x.is_cpu:
         # NumPy has no bfloat16 or float8. Float32 holds them exactly.
         narrow = x.is_floating_point() and x.dtype not in (torch.float16, torch.float32, torch.float64)
         return (x.detach().float() if narrow else x).numpy(force=True)
+    if hasattr(x, "__dlpack__") and not hasattr(x, "__array__") and not is_device_array(x):
+        return np.from_dlpack(x)
     return x
 
 
@@ -85,18 +90,3 @@ def _from_wrapper(x: Any) -> Any:
     if (dask_array := sys.modules.get("dask.array")) and isinstance(x, dask_array.Array):
         x = x.compute()
     return getattr(x, "_view", x)
-
-
-def _from_arrow(pyarrow: Any, array: Any) -> Any:
-    if array.null_count:
-        raise ValueError(
-            f"the Arrow array has {array.null_count} nulls, and a packed array can hold none: "
-            "call its fill_null or drop_null first"
-        )
-    if array.type != pyarrow.bool_():
-        return array
-    if isinstance(array, pyarrow.ChunkedArray):
-        array = array.combine_chunks()
-    if array.offset:
-        array = pyarrow.concat_arrays([array])  # This shifts a slice's bits to the start of a new buffer.
-    return _with_clean_padding(_copy_of_bits(array.buffers()[1], len(array)))

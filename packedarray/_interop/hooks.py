@@ -1,8 +1,9 @@
-"""The hooks of Arrow, Numba and Dask. Each loads what it needs when that library first meets a packed array."""
+"""The hooks of Arrow, SciPy, Numba, Dask and NumPy's tests. Each loads what it needs only when it is used."""
 
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from packedarray_kernels.core.element import BOOL
@@ -28,12 +29,38 @@ def arrow_array(array: PackedArray, type: Any = None) -> Any:
     return converted if type is None else converted.cast(type)
 
 
+def times(array: PackedArray, x: Any) -> Any:
+    """``a @ x``. With this and the next, SciPy takes a packed matrix as a linear operator, and does not unpack it."""
+    return array @ x
+
+
+def transpose_times(array: PackedArray, x: Any) -> Any:
+    """``a.T @ x``."""
+    return array.T @ x
+
+
+_truth = PackedArray.__bool__
+
+
+def truth(array: PackedArray) -> bool:
+    """`numpy.testing.assert_equal` compares all but an ndarray as a scalar, and has no hook. So it is redirected."""
+    if array.size != 1 and (testing := sys.modules.get("numpy.testing")):
+        caller = sys._getframe(1)
+        if caller.f_code is testing.assert_equal.__code__:
+            given = caller.f_locals
+            testing.assert_array_equal(given["actual"], given["desired"], given["err_msg"], strict=given["strict"])
+            return True
+    return _truth(array)
+
+
 def numba_type(array: PackedArray) -> Any:
     """How Numba finds an argument's type. It asks on every call of a kernel, so the answer is kept."""
     view = array._view
     if getattr(array, "_typed", (None,))[0] is not view:
         from .numba import type_of
 
+        if type(view.writeable) is not bool:  # A kernel writes without asking.
+            array._view = view = replace(view, writeable=bool(view.writeable))
         array._typed = view, type_of(view)
     return array._typed[1]
 

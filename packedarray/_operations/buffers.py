@@ -5,15 +5,16 @@ from __future__ import annotations
 import io
 import math
 import operator
+from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packedarray_kernels.core.device import View
 from packedarray_kernels.core.element import Element
-from packedarray_kernels.core.layout import MAX_BITS, WORD_BITS, Region, Shape, dense_strides
+from packedarray_kernels.core.layout import MAX_BITS, WORD_BITS, Region, Shape, dense_strides, storage_order
 from packedarray_kernels.core.programs import Plan, Reorder
 from packedarray_kernels.core.views import bit_span, crop, is_dense
 
@@ -26,6 +27,11 @@ from .._planning.operands import checked_choice
 
 _BYTE, _BIT = Element("u", 8), Element("u", 1)
 _BLOCK_BITS = 1 << 22  # Padded rows change their bit order in blocks that stay in the cache.
+_MOST_SWAPPED = 4096  # In bytes. Words are far shorter, and blocks far longer.
+_OWNER_LINKS: dict[type, str] = {np.ndarray: "base", memoryview: "obj", SimpleNamespace: "owner"}
+
+BitOrder: TypeAlias = Literal["little", "big"]
+_BIT_ORDERS: tuple[BitOrder, ...] = ("little", "big")
 
 
 def as_bytes(buffer: Any) -> NDArray[np.uint8]:
@@ -59,6 +65,31 @@ def overhangs(words: NDArray[np.uint32]) -> bool:
     return bool(getattr(words.base, "owner", words).nbytes != words.nbytes)
 
 
+def last_owner(words: NDArray[np.uint32]) -> Any:
+    """The object whose memory it is: the words themselves, a user's buffer or a mapping."""
+    owner: Any = words
+    while link := _OWNER_LINKS.get(np.ndarray if isinstance(owner, np.ndarray) else type(owner)):
+        if (further := getattr(owner, link, None)) is None:
+            break
+        owner = further
+    return owner
+
+
+def stream_options(row_align: int | None, bitorder: str, byteswap: int | None) -> tuple[int, BitOrder, int]:
+    """The checked multiple of bits in a row, the bit order, and the number of bytes that are reversed."""
+    unit = 1 if byteswap is None else _checked_count("byteswap", byteswap, 1)
+    if isinstance(byteswap, bool | np.bool_) or unit > _MOST_SWAPPED:
+        raise ValueError(f"byteswap is the number of bytes in a word, from 1 to {_MOST_SWAPPED}, not {byteswap}")
+    return _row_align(row_align), checked_choice("bitorder", bitorder, _BIT_ORDERS), unit
+
+
+def swapped(data: NDArray[np.uint8], unit: int) -> NDArray[np.uint8]:
+    """A copy with each ``unit`` bytes reversed."""
+    if unit in (2, 4, 8):
+        return data.view(f">u{unit}").astype(f"<u{unit}").view(np.uint8)
+    return data.reshape(-1, unit)[:, ::-1].flatten()
+
+
 def _checked_count(name: str, value: Any, least: int) -> int:
     count = operator.index(value)
     if not least <= count < MAX_BITS:
@@ -74,17 +105,21 @@ def _padded_bits(shape: Shape, bits: int, align: int) -> int:
     return math.prod(shape[:-1]) * -(-math.prod(shape[-1:]) * bits // align) * align
 
 
-def _infer_shape(shape: ShapeLike | None, bits: int, align: int, available: int) -> Shape:
-    """A length of -1 becomes the greatest that fits in the available bits."""
-    lengths = (-1,) if shape is None else _layout.as_integers(shape)
-    if lengths.count(-1) == 1 and min(lengths) == -1 and 0 not in lengths:
-        if lengths[-1] == -1:
-            row_bits = available // math.prod(lengths[:-1])
-            found = (row_bits - (row_bits % align if len(lengths) > 1 else 0)) // bits
-        else:
-            found = available // _padded_bits(tuple(map(abs, lengths)), bits, align)
-        lengths = tuple(found if length == -1 else length for length in lengths)
-    return _layout.checked_shape(lengths, bits)
+def _most_that_fit(shape: Shape, bits: int, align: int, strides: Shape | None, start: int, end: int) -> int:
+    """The greatest length in place of a -1 with which every element lies before bit ``end``."""
+    axis, room = shape.index(-1), end - start
+    if strides is not None:
+        if not strides[axis]:
+            raise ValueError(f"a length of -1 needs a stride that is not 0, but bit_strides is {strides}")
+        reaches = [(abs(length) - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+        below, above = start + sum(min(x, 0) for x in reaches), room - bits - sum(max(x, 0) for x in reaches)
+        return 0 if min(below, above) < 0 else (above if strides[axis] > 0 else below) // abs(strides[axis]) + 1
+    others = abs(math.prod(shape[:-1]))
+    if axis < len(shape) - 1:  # The last row needs no padding.
+        return max((room - shape[-1] * bits) // _padded_bits(shape[-1:], bits, align) + 1, 0) // others
+    # The rows either fit with their padding, or are one unit longer, of which the last row has only a part.
+    padded = max(room, 0) // others // align * align
+    return max(padded, min(padded + align, room - (others - 1) * (padded + align))) // bits
 
 
 def _lay_out(
@@ -99,15 +134,17 @@ def _lay_out(
     """A view of no data yet, counted from a buffer of ``size`` bytes, and the bytes that it needs."""
     align = _row_align(row_align)
     start = 8 * _checked_count("offset", offset, 0) + _checked_count("bit_offset", bit_offset, 0)
-    if bit_strides is None:
-        lengths = _infer_shape(shape, element.bits, align, max(8 * size - start, 0))
-        strides = dense_strides(lengths, element.bits, align)
-    elif shape is None or row_align is not None:
+    if bit_strides is not None and (shape is None or row_align is not None):
         raise ValueError("bit_strides needs a shape, and cannot be combined with row_align")
-    else:
-        lengths, strides = _layout.checked_shape(shape, element.bits), _layout.as_integers(bit_strides)
-        if len(strides) != len(lengths):
-            raise ValueError(f"bit_strides {strides} must have one entry for each axis of shape {lengths}")
+    lengths = (-1,) if shape is None else _layout.as_integers(shape)
+    given = None if bit_strides is None else _layout.as_integers(bit_strides)
+    if given is not None and len(given) != len(lengths):
+        raise ValueError(f"bit_strides {given} must have one entry for each axis of shape {lengths}")
+    if lengths.count(-1) == 1 and min(lengths) == -1 and 0 not in lengths:
+        found = _most_that_fit(lengths, element.bits, align, given, start, 8 * size)
+        lengths = tuple(found if length == -1 else length for length in lengths)
+    lengths = _layout.checked_shape(lengths, element.bits)
+    strides = dense_strides(lengths, element.bits, align) if given is None else given
     if any(abs(stride) >= MAX_BITS for stride in strides):
         raise ValueError(f"bit strides must be less than 2**62 in size, not {strides}")
     view = View(None, CPU.form(element), lengths, strides, start)
@@ -213,42 +250,81 @@ def _mirrored(view: View, target: NDArray[Any] | None = None) -> View:
     return View(data, view.form, view.shape, view.strides, view.offset - low + start)
 
 
-def _row_grid(padded: View) -> blocks.Grid:
-    return blocks.Grid(padded.shape, _BLOCK_BITS * padded.size // (bit_span(padded)[1] - padded.offset))
+def _row_grid(view: View, order: Sequence[int] = ()) -> blocks.Grid:
+    low, high = bit_span(view)
+    return blocks.Grid(view.shape, _BLOCK_BITS * view.size // max(high - low, view.size * view.element.bits), order)
+
+
+def _unswapped(view: View, origin: int, unit: int) -> View:
+    """The same elements in a copy of the bytes under them, reversed in units that are counted from byte ``origin``."""
+    low, high = bit_span(view)
+    first, last = low // 8 - (low // 8 - origin) % unit, -(-high // 8)
+    data = swapped(view.data.view(np.uint8)[first : last + (origin - last) % unit], unit)
+    words, lead = _covering_words(data)
+    return View(words, view.form, view.shape, view.strides, view.offset - 8 * first + lead)
+
+
+def _check_whole_units(view: View, origin: int, size: int, unit: int, inferred: bool) -> None:
+    """``size`` bytes follow byte ``origin``. An unfinished unit has lost the bytes that would come first."""
+    low, high = bit_span(view) if view.size else (8 * origin, 8 * origin)
+    if low < 8 * origin:
+        raise ValueError("with byteswap, no element may lie before offset: move the start into bit_offset")
+    if size % unit and (inferred or high > 8 * (origin + size - size % unit)):
+        raise ValueError(f"byteswap={unit} needs whole words, but there are {size} bytes after the offset")
 
 
 def from_bytes(
-    data: Any, element: Element, shape: ShapeLike | None, offset: int, row_align: int | None, bitorder: str
+    data: Any,
+    element: Element,
+    shape: ShapeLike | None,
+    offset: int,
+    bit_offset: int,
+    bit_strides: ShapeLike | None,
+    row_align: int | None,
+    bitorder: str,
+    byteswap: int | None,
 ) -> View:
-    big = checked_choice("bitorder", bitorder, ("little", "big")) == "big"
-    if isinstance(data, np.ndarray | memoryview):
-        data = np.ascontiguousarray(data)
-    raw = Element("u", element.bits)
-    source = over_buffer(data, raw, shape, offset, row_align=row_align)
-    if not big or not source.size:
+    _, order, unit = stream_options(row_align, bitorder, byteswap)
+    data = as_bytes(np.ascontiguousarray(data) if isinstance(data, np.ndarray | memoryview) else data)
+    source = over_buffer(data, Element("u", element.bits), shape, offset, bit_offset, bit_strides, row_align)
+    big, origin = order == "big", (source.offset - bit_offset) // 8
+    if unit > 1:
+        inferred = shape is None or -1 in _layout.as_integers(shape)
+        _check_whole_units(source, origin, data.size - offset, unit, inferred)
+    if not source.size or not (big or unit > 1):
         return _layout.retyped(transfer.copy(source), element)
     result = allocate(source.shape, source.form)
-    if not is_dense(source):
-        padded = source
+    if unit == 1 and is_dense(source) and source.offset % 8 == 0:
+        _change_bit_order(result, source, to_big=False)
+        return _layout.retyped(result, element)
 
-        def unpad(region: Region, scratch: blocks.Scratch) -> None:
-            transfer.assign(crop(result, region), _mirrored(crop(padded, region)), "wrap")
+    def collect(region: Region, scratch: blocks.Scratch) -> None:
+        piece = crop(source, region) if unit == 1 else _unswapped(crop(source, region), origin, unit)
+        transfer.assign(crop(result, region), _mirrored(piece) if big else piece, "wrap")
 
-        blocks.for_each(_row_grid(padded), unpad)
-        source = _mirrored(result, result.data)
-    _change_bit_order(result, source, to_big=False)
+    blocks.for_each(_row_grid(source, storage_order(source.strides)[::-1]), collect)
+    if big:
+        _change_bit_order(result, _mirrored(result, result.data), to_big=False)
     return _layout.retyped(result, element)
 
 
-def to_bytes(view: View, row_align: int | None, bitorder: str) -> bytes:
+def to_bytes(view: View, row_align: int | None, bitorder: str, byteswap: int | None = None) -> bytes:
     blocks.require_host("tobytes", view)
-    big, align = checked_choice("bitorder", bitorder, ("little", "big")) == "big", _row_align(row_align)
+    align, order, unit = stream_options(row_align, bitorder, byteswap)
     if not view.size:
         return b""
     # A BytesIO lends its bytes object for writing, and then gives it up without a copy.
-    stream = io.BytesIO(bytes(-(-_padded_bits(view.shape, view.element.bits, align) // 8)))
-    _export(view, over_buffer(stream.getbuffer(), view.element, view.shape, row_align=align), big)
+    stream = io.BytesIO(bytes(-(-_padded_bits(view.shape, view.element.bits, align) // (8 * unit)) * unit))
+    _export(view, over_buffer(stream.getbuffer(), view.element, view.shape, row_align=align), order == "big")
+    if unit > 1:
+        _swap_in_place(as_bytes(stream.getbuffer()), unit)
     return stream.getvalue()
+
+
+def _swap_in_place(data: NDArray[np.uint8], unit: int) -> None:
+    step = -(-_BLOCK_BITS // (8 * unit)) * unit
+    for start in range(0, data.size, step):
+        data[start : start + step] = swapped(data[start : start + step], unit)
 
 
 def _export(view: View, target: View, big: bool) -> None:

@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packedarray_kernels.core.device import View
+from packedarray_kernels.core.element import Element, Overflow
 from packedarray_kernels.core.layout import Shape
-from packedarray_kernels.core.operations import OPERATIONS
 
 from .. import _layout
+from .._dtypes import numpy_dtype
 from .._planning import blocks, transfer
 from .._planning.blocks import Grid
+from .._planning.errstate import ARITHMETIC
 from .._planning.operands import Array, as_typed, broadcast, dtype_of, part, probe, require_writeable
-from .._planning.values import extremes
+from .._planning.values import check_values, extremes, fit_block, fit_number
 from . import elementwise, scatter, selection
 from .selection import Selection, is_array, on_one_axis, parse, select
 
 # NumPy mixes uint64 with signed integers in floats, which agree with the kernel only on values below this.
 _EXACT_IN_FLOATS = 1 << 20
+_LEAST_FOR_A_ROUND = 48  # A round of NumPy calls takes as long as this many single steps.
+_SAME_ON_FLOATS = frozenset({np.add, np.subtract, np.multiply, np.minimum, np.maximum})
+# Those that a kernel can do in 64 bits, with neither an error nor a warning to give.
+_COMPILED = _SAME_ON_FLOATS | {
+    np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift, np.right_shift, np.logical_and, np.logical_or,
+    np.logical_xor, *elementwise.COMPARISONS,
+}  # fmt: skip
 
 
 def at(ufunc: np.ufunc, view: View, key: object, *operands: object) -> None:
@@ -40,25 +51,40 @@ def at(ufunc: np.ufunc, view: View, key: object, *operands: object) -> None:
     others = [transfer.apart_from(view, x if not x.shape else broadcast(x, shape)) for x in others]
     if 0 in shape:
         return
-    if _is_compiled(ufunc, others):
+    overflow = _overflow_for(ufunc, view.element)
+    if overflow == "wrap" and _is_compiled(ufunc, view.element, others):
         for flat, steps, (operand,) in _pieces(chosen, shape, others):
             values = operand if operand.shape else int(blocks.values_of(operand))
             scatter.store_checked(flat, steps, values, "wrap", "cas", ufunc.__name__)
         return
-    # An error may come at any step. If one is possible, they are all tried on a copy first.
-    if ufunc is np.power or any(dtype_of(x).kind not in "iub" for x in others) or elementwise.warnings_raise():
-        _apply_unpacked(ufunc, select(transfer.copy(view), items), shape, others)
-    _apply_unpacked(ufunc, chosen, shape, others)
+    step = _Step(ufunc, view.element, overflow)
+    # An error may come in any block. If one is possible, they are all tried on a copy first.
+    can_fail = overflow == "raise" or ufunc is np.power or any(dtype_of(x).kind not in "iub" for x in others)
+    is_one_block = len(view.shape) == 1 and chosen.mask is None and math.prod(shape) <= selection.INDEX_BLOCK
+    if not is_one_block and (can_fail or elementwise.warnings_raise()):
+        _apply_unpacked(step, select(transfer.copy(view), items), shape, others)
+    _apply_unpacked(step, chosen, shape, others)
 
 
-def _is_compiled(ufunc: np.ufunc, operands: list[Array]) -> bool:
-    row = OPERATIONS.get(ufunc.__name__) if getattr(np, ufunc.__name__, None) is ufunc else None
-    if len(operands) != 1 or row is None:
+def _overflow_for(ufunc: np.ufunc, element: Element) -> Overflow:
+    mode = ARITHMETIC.get()
+    return "wrap" if ufunc is np.invert or element.boolean else "raise" if mode == "widen" else mode
+
+
+def _is_compiled(ufunc: np.ufunc, element: Element, operands: list[Array]) -> bool:
+    if len(operands) != 1 or ufunc not in _COMPILED:
         return False
-    dtype = dtype_of(operands[0])
-    return dtype.kind in "ib" or (
-        dtype.kind == "u" and (dtype.itemsize < 8 or extremes(operands[0])[1] < _EXACT_IN_FLOATS)
-    )
+    (operand,), dtype = operands, dtype_of(operands[0])
+    if dtype.kind in "ib" or (dtype.kind == "u" and dtype.itemsize < 8):
+        return True
+    if (
+        isinstance(operand, View)
+        or dtype not in (np.uint64, np.float64)
+        or max(map(abs, extremes(operand))) >= _EXACT_IN_FLOATS
+    ):
+        return False
+    # Whole numbers that are written as floats, as in ``np.add.at(a, i, 1.0)``.
+    return dtype.kind == "u" or (ufunc in _SAME_ON_FLOATS and not operand.shape and float(operand).is_integer())
 
 
 def _pieces(chosen: Selection, shape: Shape, operands: list[Array]) -> Iterator[tuple[View, Array, list[Array]]]:
@@ -75,22 +101,82 @@ def _pieces(chosen: Selection, shape: Shape, operands: list[Array]) -> Iterator[
             yield flat, steps, [part(part(x, outer), region) if x.shape else x for x in operands]
 
 
-def _apply_unpacked(ufunc: np.ufunc, chosen: Selection, shape: Shape, operands: list[Array]) -> None:
+def _apply_unpacked(step: _Step, chosen: Selection, shape: Shape, operands: list[Array]) -> None:
     for flat, steps, parts in _pieces(chosen, shape, operands):
         for region in Grid(steps.shape, selection.INDEX_BLOCK):
-            places, *values = (
+            places, *given = (
                 blocks.values_of(part(broadcast(x, steps.shape), region)).ravel() for x in (steps, *parts)
             )
-            _apply_in_rounds(ufunc, flat, places.astype(np.int64) % flat.size, values)
+            distinct, numbers, counts = np.unique(places.astype(np.int64) % flat.size, False, True, True)
+            values = scatter.gather(flat, distinct, mode="drop")
+            step.apply_all(values, numbers, counts, given)
+            scatter.store_checked(flat, distinct, values, "wrap", "cas")
 
 
-def _apply_in_rounds(ufunc: np.ufunc, flat: View, steps: NDArray[np.int64], operands: list[NDArray[Any]]) -> None:
-    """Round ``k`` applies each element's ``k``-th occurrence, so that every step wraps before the next."""
-    order = np.argsort(steps, kind="stable")
-    ordered = steps[order]
-    rounds = np.arange(steps.size) - np.searchsorted(ordered, ordered)
-    by_round = order[np.argsort(rounds, kind="stable")]
-    for chosen in np.split(by_round, np.cumsum(np.bincount(rounds))[:-1]):
-        values = scatter.gather(flat, steps[chosen], mode="drop")
-        values = elementwise.fitted(ufunc(values, *(operand[chosen] for operand in operands)), flat.element)
-        scatter.store_checked(flat, steps[chosen], values, "wrap", "cas")
+class _Step:
+    """One application of a ufunc to unpacked elements. Each result is fitted to the element before the next."""
+
+    def __init__(self, ufunc: np.ufunc, element: Element, overflow: Overflow) -> None:
+        self.ufunc, self.element, self.overflow = ufunc, element, overflow
+        self.compute: Callable[..., Any] = ufunc if overflow == "wrap" else functools.partial(_without_wrapping, ufunc)
+
+    def fitted(self, results: NDArray[Any]) -> NDArray[Any]:
+        results = results.real if results.dtype.kind == "c" else results
+        check_values(results, self.element, self.overflow)
+        values = fit_block(results, self.element, self.overflow).astype(numpy_dtype(self.element))
+        elementwise.wrap_in_place(values, self.element)
+        return values
+
+    def apply_all(self, values: NDArray[Any], numbers: NDArray[Any], counts: NDArray[Any], given: list[Any]) -> None:
+        """As ``ufunc.at(values, numbers, *given)``. Number ``k`` occurs ``counts[k]`` times."""
+        if self.overflow != "wrap" and self.ufunc in (np.add, np.subtract) and _is_one_way(given[0]):
+            # A total that only moves one way leaves the range at some step only if it ends outside.
+            values[...] = self.fitted(self.ufunc(values, np.bincount(numbers, given[0])))
+            return
+        # Round k takes each element's k-th occurrence. It pays while enough elements have one.
+        order, starts = np.argsort(numbers, kind="stable"), np.cumsum(counts) - counts
+        waiting, done = np.arange(counts.size), 0
+        while waiting.size >= _LEAST_FOR_A_ROUND:
+            picked = order[starts[waiting] + done]
+            values[waiting] = self.fitted(self.compute(values[waiting], *(x[picked] for x in given)))
+            done += 1
+            waiting = waiting[counts[waiting] > done]
+        for k in waiting:
+            picked = order[starts[k] + done : starts[k] + counts[k]]
+            values[k] = self._in_turn(values[k], [x[picked] for x in given], picked.size)
+
+    def _in_turn(self, value: Any, given: list[NDArray[Any]], count: int) -> Any:
+        """One element's steps. They mostly repeat, as it has few values, so each is remembered."""
+        low, high, scalar_type = self.element.min, self.element.max, type(value)
+        keys = given[0].tolist() if given and not given[0].dtype.hasobject else range(count) if given else [0] * count
+        known: dict[tuple[int, Any], int] = {}
+        number = int(value)
+        for k, key in enumerate(keys):
+            if (after := known.get((number, key))) is None:
+                operands = (given[0][k],) if given else ()
+                result = self.compute(scalar_type(number), *operands).real
+                plain = low <= result <= high and not self.element.boolean
+                after = known[number, key] = int(result) if plain else fit_number(result, self.element, self.overflow)
+            number = after
+        return number
+
+
+def _is_one_way(operand: NDArray[Any]) -> bool:
+    return operand.dtype.kind in "biu" and bool(operand.min() >= 0 or operand.max() <= 0)
+
+
+def _without_wrapping(ufunc: np.ufunc, values: Any, *given: Any) -> Any:
+    """Results that are exact where they are in range, and on the right side of it where they are not."""
+    if any(x.dtype.kind not in "biu" for x in given):
+        return ufunc(values, *given)
+    if ufunc in (np.add, np.subtract, np.multiply, np.square):
+        return ufunc(values, *given, dtype=np.float64)
+    if ufunc is np.left_shift:
+        counts = given[0].astype(np.float64)
+        return np.where(counts < 0, 0, values * 2.0 ** counts.clip(0, 64))[()]
+    exact = ufunc(values.astype(np.int64) if np.result_type(np.int64, *given).kind == "i" else values, *given)
+    if ufunc is np.power:
+        with np.errstate(over="ignore"):
+            rough = np.float_power(values, *given).clip(-(2.0**63), 2.0**63)
+        return np.where(abs(rough) < 2.0**53, exact, rough)[()]
+    return exact

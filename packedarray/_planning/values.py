@@ -141,10 +141,11 @@ def fit_block(block: NDArray[Any], element: Element, overflow: Overflow) -> NDAr
     if block.dtype.kind not in "biu":
         block = block.astype(dtype(block.dtype).dtype)
     block = block.astype(block.dtype.newbyteorder("="), copy=False)
-    if overflow == "saturate" and block.dtype.kind != "b":
+    block = block.astype(np.uint8) if block.dtype.kind == "b" else block
+    if overflow == "saturate":
         limits = np.iinfo(block.dtype)
         return np.asarray(np.clip(block, max(element.min, limits.min), min(element.max, limits.max)))
-    return block.astype(np.uint8) if block.dtype.kind == "b" else block
+    return block
 
 
 def fit_cost(numpy_type: np.dtype[Any]) -> int:

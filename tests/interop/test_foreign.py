@@ -233,3 +233,42 @@ def test_a_bitarray_is_an_operand_like_any_other():
     a = pk.asarray([True, False, True])
     assert (pk.hamming(a, bits), pk.hamming(bits, ~a), np.array_equal(a, bits), a @ bits) == (0, 3, True, True)
     assert np.concatenate([a, bits]).tolist() == np.stack([a, bits]).ravel().tolist() == [True, False, True] * 2
+
+
+class Offering:
+    """An array of a library that is known only by one protocol."""
+
+    def __init__(self, array, *names):
+        vars(self).update({name: getattr(array, name) for name in names})
+
+
+def test_anything_with_dlpack():
+    values = np.arange(12, dtype=np.int16).reshape(3, 4)[::-1, ::2]
+    assert_packed(pk.asarray(Offering(values, "__dlpack__", "__dlpack_device__"), pk.uint4), values, pk.uint4)
+
+
+def test_anything_with_arrows_c_interface():
+    pa = pytest.importorskip("pyarrow")
+
+    def offered(array):
+        return Offering(array, "__arrow_c_array__")
+
+    flags = [k % 3 == 0 for k in range(70)]
+    for start in (0, 3, 8, 70):
+        assert_packed(pk.asarray(offered(pa.array([None, *flags])[1 + start :])), flags[start:], pk.bool_)
+        assert_packed(pk.asarray(offered(pa.array(flags).cast(pa.uint16())[start:])), flags[start:], pk.uint16)
+    assert pk.asarray(offered(pa.array([-2.5, 7.0])), pk.int4).tolist() == [-2, 7]
+    with pytest.raises(ValueError, match="1 nulls"):
+        pk.asarray(offered(pa.array([1, None])), pk.int4)
+    for unreadable in (pa.array(["1"]), pa.array([5, 6]).dictionary_encode()):
+        with pytest.raises(TypeError, match="cast it"):
+            pk.asarray(offered(unreadable), pk.int4)
+    assert pk.asarray(pa.array([5, 6]).dictionary_encode(), pk.int4).tolist() == [5, 6]
+
+
+def test_narrow_floats_are_told_how_to_keep_their_codes():
+    ml_dtypes = pytest.importorskip("ml_dtypes")
+    values = np.array([0.5, 1.5], ml_dtypes.float4_e2m1fn)
+    with pytest.raises(TypeError, match=r"truncated.*x\.view\(np\.uint8\)"):
+        pk.asarray(values)
+    assert pk.asarray(values.view(np.uint8), pk.uint4).tolist() == [1, 3]

@@ -2,6 +2,9 @@
 
 import array
 import gc
+import io
+import itertools
+import mmap
 
 import numpy as np
 import pytest
@@ -132,3 +135,98 @@ def test_words_that_overhang_their_buffer_are_read_only():
         False,
         False,
     ]
+
+
+def _fields(data, bits, starts, bitorder):
+    stream = np.unpackbits(np.frombuffer(data, np.uint8), bitorder=bitorder)[starts[..., None] + np.arange(bits)]
+    return stream[..., :: -1 if bitorder == "big" else 1] @ (1 << np.arange(bits))
+
+
+def _swapped(data, unit):
+    data += bytes(-len(data) % unit)
+    return b"".join(data[start : start + unit][::-1] for start in range(0, len(data), unit))
+
+
+@pytest.mark.parametrize("bitorder", ["little", "big"])
+@pytest.mark.parametrize("byteswap", [None, 2, 3, 8])
+def test_any_layout_in_any_order(any_blocks, rng, bitorder, byteswap):
+    data = rng.bytes(240)
+    for start, strides in [(0, (100, 5)), (3, (100, 5)), (11, (7, 90)), (1500, (-111, 13)), (9, (0, 5))]:
+        options = {"bit_offset": start, "bit_strides": strides, "bitorder": bitorder, "byteswap": byteswap}
+        starts = start + np.tensordot(strides, np.indices((9, 20)), 1)
+        expected = _fields(_swapped(data, byteswap or 1), 5, starts, bitorder)
+        assert_packed(pk.frombytes(b"x" + data, pk.uint5, (9, 20), offset=1, **options), expected, pk.uint5)
+
+
+@pytest.mark.parametrize("bitorder", ["little", "big"])
+@pytest.mark.parametrize(("row_align", "byteswap"), [(None, None), (8, None), (7, 4), (None, 3)])
+def test_tofile_writes_what_tobytes_gives(monkeypatch, rng, bitorder, row_align, byteswap):
+    monkeypatch.setattr("packedarray._operations.raw_files._BLOCK_BITS", 160)
+    for shape in [(), (0, 3), (101,), (3, 45), (4, 5, 3)]:
+        values, options = rng.integers(0, 32, shape), {"row_align": row_align, "bitorder": bitorder}
+        a, expected = pk.asarray(values.T, pk.uint5).T, _swapped(_stream(values, 5, **options), byteswap or 1)
+        a.tofile(file := io.BytesIO(), **options, byteswap=byteswap)
+        assert file.getvalue() == a.tobytes(**options, byteswap=byteswap) == expected
+
+
+def test_tofile_over_the_arrays_own_file(tmp_path):
+    path = tmp_path / "a file.bin"
+    pk.asarray([1, 3, 15, 5], pk.uint4).tofile(path)
+    mapped = pk.memmap(path, pk.uint4)
+    assert bytes(mapped) == path.read_bytes() == bytes.fromhex("315f")
+    mapped[::-1].tofile(str(path))
+    with pytest.raises(ValueError, match="bitorder"):
+        mapped.tofile(path, bitorder="middle")
+    assert (mapped.tolist(), path.read_bytes().hex()) == ([1, 3, 15, 5], "f513")
+    with open(path, "a") as text, pytest.raises(TypeError, match="'wb'"):
+        mapped.tofile(text)
+
+
+def test_flush_reaches_the_mapping(tmp_path):
+    flushes = []
+
+    class Mapping(mmap.mmap):
+        def flush(self):
+            flushes.append(super().flush())
+
+    pk.memmap(tmp_path / "a", pk.uint4, 8, mode="w+").flush()
+    assert isinstance(pk.memmap(tmp_path / "a", pk.uint4)[1:].base, mmap.mmap)
+    with open(tmp_path / "a", "r+b") as file:
+        pk.frombuffer(Mapping(file.fileno(), 0), pk.uint4)[2:].flush()
+    pk.zeros(3).flush()
+    assert len(flushes) == 1
+
+
+def test_words_that_are_swapped():
+    assert pk.frombytes(bytes.fromhex("0000000000000c41"), pk.uint5, byteswap=8).tolist() == [1, 2, 3] + [0] * 9
+    assert pk.frombytes(bytes(5), pk.uint8, 4, byteswap=4).size == 4
+    for options in [{}, {"shape": 5}]:
+        with pytest.raises(ValueError, match=r"whole words.* 5 bytes"):
+            pk.frombytes(bytes(5), pk.uint8, byteswap=4, **options)
+    for byteswap in (0, True, 2**40):
+        with pytest.raises(ValueError, match="byteswap"):
+            pk.zeros(3).tobytes(byteswap=byteswap)
+
+
+def test_a_dtypes_byte_order_is_kept_or_refused(tmp_path):
+    big = np.dtype(">u2")
+    assert pk.frombytes(b"\1\0", big).tolist() == pk.frombytes(b"\1\0", big, bitorder="big").tolist() == [256]
+    assert pk.frombytes(b"\xff\xff\xff\xfe", np.dtype(">i4")).tolist() == [-2]
+    for share in [
+        lambda: pk.frombuffer(b"\1\0", big),
+        lambda: pk.memmap(tmp_path / "a", big, 1, mode="w+"),
+        lambda: pk.zeros(4).view(big),
+    ]:
+        with pytest.raises(ValueError, match=r"big-endian.*frombytes"):
+            share()
+
+
+@pytest.mark.parametrize("read", [pk.frombuffer, pk.frombytes])
+def test_a_length_of_minus_one_is_the_greatest_that_fits(read):
+    for options in ({"row_align": 16}, {"bit_strides": (16, 4)}):
+        assert read(bytes.fromhex("ff21ff43"), pk.uint4, (-1, 2), offset=1, **options).tolist() == [[1, 2], [3, 4]]
+    layouts = [{}, {"row_align": 7}, {"row_align": 32}, {"bit_strides": (40, -13, 3), "bit_offset": 50}]
+    for size, options, shape in itertools.product(range(7, 30), layouts, [(-1, 2, 3), (2, -1, 3), (2, 2, -1)]):
+        found = read(bytes(size), pk.uint3, shape, **options).shape
+        with pytest.raises(ValueError, match="needs"):
+            read(bytes(size), pk.uint3, [n + (m == -1) for n, m in zip(found, shape, strict=True)], **options)

@@ -1,11 +1,15 @@
 """``ufunc.at``."""
 
+import math
+import operator
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import packedarray as pk
+from packedarray._planning.errstate import errstate
 from tests import strategies
 from tests.support import wrapped
 
@@ -34,3 +38,52 @@ def test_at_with_other_keys():
     plain = np.zeros(6)
     np.add.at(plain, counts, counts)
     assert (counts.tolist(), flags.tolist(), plain.tolist()) == ([5, 1, 3, 2], [False, True, False], [0, 1, 2, 3, 0, 5])
+
+
+def stepwise(ufunc, values, places, operands, dtype, overflow):
+    """Each step on Python's own numbers."""
+    values = values.tolist()
+    exact = {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.gcd: math.gcd}
+    exact |= {np.power: operator.pow, np.left_shift: operator.lshift, np.negative: operator.neg}
+    for k, place in enumerate(places):
+        result = int(exact[ufunc](values[place], *(operand[k].item() for operand in operands)))
+        values[place] = int(pk.asarray(result, dtype, overflow=overflow))
+    return values
+
+
+@pytest.mark.parametrize("overflow", ["wrap", "saturate"])
+@pytest.mark.parametrize(
+    ("ufunc", "choices"),
+    [
+        (np.add, [1.0]),
+        (np.add, [1, 3]),
+        (np.add, [-1.5, 2.5, 0.25]),
+        (np.subtract, [-3, 2]),
+        (np.multiply, [-3, 2**40 + 1]),
+        (np.gcd, [0, 6]),
+        (np.power, [1, 3, 71]),
+        (np.left_shift, [0, 1, 70]),
+        (np.negative, []),
+    ],
+)
+def test_each_step_is_fitted_before_the_next(rng, ufunc, choices, overflow):
+    values = rng.integers(-8, 8, 100)
+    places = rng.permutation(np.r_[np.arange(300) % 100, np.zeros(90, int)])  # Both rounds and a long run.
+    operands = [rng.choice(choices, places.size)] if choices else []
+    a = pk.asarray(values, pk.int4)
+    with errstate(overflow=overflow):
+        ufunc.at(a, places, *(choices if len(choices) == 1 else operands))
+    assert a.tolist() == stepwise(ufunc, values, places, operands, pk.int4, overflow)
+
+
+@pytest.mark.parametrize("overflow", ["raise", "widen"])
+def test_a_step_that_does_not_fit_raises_and_nothing_is_written(any_blocks, overflow):
+    a = pk.zeros(3, pk.uint4)
+    with errstate(overflow=overflow):
+        for operand in (1, [1] * 17 + [-9]):
+            with pytest.raises(OverflowError, match="uint4"):
+                np.add.at(a, [0] + [1] * 17, operand)
+        assert not a.any()
+        np.add.at(a, [1] * 15, 1)
+        np.invert.at(a, [0])
+    assert a.tolist() == [15, 15, 0]

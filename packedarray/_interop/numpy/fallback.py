@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import re
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -17,9 +20,28 @@ from ..._devices import allocate
 from ..._dtypes import DType
 from ..._operations import counting, elementwise
 from ..._planning import blocks, transfer
-from ..._planning.operands import Holder, wrap
+from ..._planning.errstate import report_unpacking
+from ..._planning.operands import Holder, as_array, check_outs, unwrap, wrap
+from ..._planning.values import check_values
+from .widening import widened
 
 _LEAVES = frozenset({int, bool, float, str, type(None), np.ndarray})
+_FUNCTIONS_KEPT = 512  # NumPy has about 300 that can be overridden.
+# The functions that store values in their first argument, and their parameters as far as those values.
+_WRITERS = {
+    "assign_fields_by_name": ["dst", "src"],
+    "copyto": ["dst", "src"],
+    "fill_diagonal": ["a", "val"],
+    "place": ["arr", "mask", "vals"],
+    "put": ["a", "ind", "v"],
+    "put_along_axis": ["arr", "indices", "values"],
+    "putmask": ["a", "mask", "values"],
+}
+# Before NumPy 2.4, functions that are written in C have no signatures.
+_C_PARAMETERS: dict[Callable[..., Any], list[str]] = {
+    np.concatenate: ["arrays", "axis", "out"],
+    np.dot: ["a", "b", "out"],
+}
 
 
 def substitute(value: Any, kind: type | tuple[type, ...], replace: Callable[[Any], Any]) -> Any:
@@ -54,38 +76,132 @@ def wrap_each(results: tuple[Any, ...] | list[Any], arguments: tuple[Any, ...]) 
 
 
 def call_unpacked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """No list says which functions write: every writeable argument is compared with a packed snapshot."""
-    unpacked: dict[View, tuple[Holder, View | None, NDArray[Any]]] = {}
+    """Arguments become read-only copies, so no write can be lost, but for those that the function is seen to write."""
+    holders: list[Holder] = []
+    substitute((args, kwargs), Holder, holders.append)
+    blocks.require_host(f"numpy's {function.__name__}", *(array._view for array in holders))
+    if holders:
+        report_unpacking(_name_of(function))
+    dtypes = widened(function, args, kwargs)
+    outs, inputs, options = _without_out(function, args, kwargs)
+    # NumPy would cast a result to the unpacked dtype first, after which a wrong value can look as if it fits.
+    packs = any(isinstance(out, Holder) for out in outs)
+    if (packs or (dtypes and outs)) and not (isinstance(function, np.ufunc) and "where" in kwargs):
+        results = _call(function, inputs, options, dtypes, [])
+        if dtypes:
+            return _store_widened(results, *outs)
+        for out, result in zip(outs, results if len(outs) > 1 else [results], strict=True):
+            if isinstance(out, Holder):
+                check_values(np.asarray(result), out._view.element, "raise")
+        del results
+    targets = [out for out in outs if isinstance(out, Holder)]
+    if function.__name__ in (*_WRITERS, "at"):
+        target, values = _target_and_values(function, args, kwargs)
+        if isinstance(target, Holder):
+            targets.append(target)
+            dtypes = dtypes if _fits(values, target._view) else {target._view: np.dtype(np.float64)}
+    try:
+        return _call(function, args, kwargs, dtypes, targets)
+    except ValueError as error:
+        if len(targets) == len(holders) or not re.search("read-only|writeable|writable", str(error)):
+            raise
+    return _call(function, args, kwargs, dtypes, holders)  # An option or a callback has asked to write.
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
+        return f"{ufunc.__name__}.{function.__name__}"
+    return re.sub(r"^numpy\b", "np", f"{getattr(function, '__module__', 'np')}.{function.__name__}")
+
+
+@functools.lru_cache(_FUNCTIONS_KEPT)
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return _C_PARAMETERS.get(function, [])
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _without_out(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], tuple[Any, ...], dict[str, Any]]:
+    """The outputs that a call is given, and its arguments without them."""
+    options = dict(kwargs)
+    out = options.pop("out", None)
+    if out is None and len(args) > 1 and "out" in (names := _positional_names(function)[: len(args)]):
+        out, args = args[place := names.index("out")], (*args[:place], None, *args[place + 1 :])
+    return out if isinstance(out, tuple) else () if out is None else (out,), args, options
+
+
+def _target_and_values(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    if function.__name__ == "at":  # Its arithmetic wraps.
+        return args[0], 0
+    names = _WRITERS[function.__name__]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    return given.get(names[0]), given.get(names[-1], 0)
+
+
+def _fits(values: Any, target: View) -> bool:
+    """If not, a target of floats, which hold NaN and all that is near its range, shows whether a misfit is stored."""
+    try:
+        check_values(as_array(values), target.element, "raise")
+    except (OverflowError, ValueError):
+        return False
+    except TypeError:  # NumPy can read text as numbers, or else will refuse it.
+        return target.element.boolean
+    return True
+
+
+def _store_widened(result: Any, out: Any) -> Any:
+    target = unwrap(out)
+    check_outs(target)
+    if target.shape != np.shape(result):
+        raise ValueError(f"out has shape {target.shape}, but the result has shape {np.shape(result)}")
+    if isinstance(target, View):
+        transfer.assign(target, result)
+    else:
+        np.copyto(target, result, "unsafe" if target.dtype.kind == "u" else "same_kind")
+    return out
+
+
+def _call(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dtypes: dict[View, np.dtype[Any]],
+    targets: list[Holder],
+) -> Any:
+    """Only the elements of targets that differ from a snapshot are stored, as other threads may be writing the rest."""
+    unpacked: dict[View, NDArray[Any]] = {}
+    snapshots = {array._view: transfer.copy(array._view) for array in targets if array._view.writeable}
 
     def unpack(array: Holder | DType) -> Any:
         if isinstance(array, DType):
             return array.dtype
         if (view := array._view) not in unpacked:
-            if not view.form.device.is_host:
-                blocks.require_host(f"numpy's {function.__name__}", view)
-            snapshot = transfer.copy(view) if view.writeable else None
-            unpacked[view] = array, snapshot, blocks.values_of(snapshot or view)
-            if snapshot is None:
-                unpacked[view][2].flags.writeable = False
-        return unpacked[view][2]
+            unpacked[view] = transfer.unpack(snapshots.get(view, view), dtypes.get(view))
+            unpacked[view].flags.writeable = view in snapshots
+        return unpacked[view]
 
     result = function(*substitute(args, (Holder, DType), unpack), **substitute(kwargs, (Holder, DType), unpack))
-    written: list[Holder] = []
-    for view, (array, snapshot, values) in unpacked.items():
-        if snapshot and not counting.array_equal(snapshot, values):
-            changed = elementwise.call(np.not_equal, snapshot, values, out=allocate(view.shape, view.device.form(BOOL)))
-            transfer.assign_where(view, values, changed)
-            written.append(array)
-    if kwargs:
-        substitute(kwargs.get("out"), Holder, written.append)
+    changed = [view for view, snapshot in snapshots.items() if not counting.array_equal(snapshot, unpacked[view])]
+    for view in changed:
+        check_values(unpacked[view], view.element, "raise")
+    for view in changed:
+        mask = allocate(view.shape, view.device.form(BOOL))
+        transfer.assign_where(
+            view, unpacked[view], elementwise.call(np.not_equal, snapshots[view], unpacked[view], out=mask)
+        )
 
     def restore(made: NDArray[Any]) -> Any:
-        for array, _, values in unpacked.values():
-            if values is made and any(array is x for x in written):
+        for array in targets:
+            values = unpacked[array._view]
+            if values is made:
                 return array
             # NumPy's result would write through, and this one cannot.
-            if (values is made or made.base is not None) and np.may_share_memory(values, made):
+            if made.base is not None and np.may_share_memory(values, made):
                 made.flags.writeable = False
         return made
 
-    return substitute(result, np.ndarray, restore)
+    return substitute(result, np.ndarray, restore) if targets else result

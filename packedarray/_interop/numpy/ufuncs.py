@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from packedarray_kernels.core.device import View
 from packedarray_kernels.core.programs import Plan
 
 from ..._array import PackedArray
-from ..._devices import CPU
-from ..._operations import elementwise, linalg, reductions, ufunc_at
-from ..._planning import dispatch, transfer
+from ..._operations import elementwise, reductions, segments, ufunc_at
+from ..._planning import dispatch
 from ..._planning.cache import Kind
-from ..._planning.operands import as_operand, probe, unwrap
-from ..._planning.partial_results import deliver
+from ..._planning.operands import unwrap, wrap
+from . import products
 from .fallback import call_unpacked, calling, wrap_each
+from .products import product as product
 
 
 def is_special_class(kind: type) -> bool:
@@ -36,17 +35,17 @@ def array_ufunc(array: PackedArray, ufunc: np.ufunc, method: str, *inputs: Any, 
         if getattr(type(x), "__array_ufunc__", None) not in (None, np.ndarray.__array_ufunc__, array_ufunc):
             return NotImplemented
     special = any(is_special_class(type(x)) for x in inputs + outs)
-    if ufunc is np.matmul and method == "__call__":
-        if not special and options.keys() <= {"out"}:
-            result = product(*map(unwrap, inputs + outs))
-            return outs[0] if outs else result
-        inputs = widened(*map(unwrap, inputs))
-    elif not special and ufunc.signature is None and _has_packed_form(method, inputs[0], options):
-        settings = {name: value for name, value in options.items() if name != "out"}
+    settings = {name: value for name, value in options.items() if name != "out"}
+    if not special and ufunc in products.UFUNCS and method == "__call__":
+        arrays = map(unwrap, inputs + outs)
+        plain = ufunc is np.matmul and not settings
+        result = products.product(*arrays) if plain else products.by_ufunc(ufunc, *arrays, **settings)
+        return outs[0] if outs else result
+    if not special and ufunc.signature is None and _has_packed_form(method, inputs[0], options):
         request = _calling, method, ufunc, len(outs), tuple(settings)
         result = dispatch.call(request, *outs, *inputs, *settings.values())
         return wrap_each(result, outs) if type(result) is tuple else result
-    return call_unpacked(getattr(ufunc, method), inputs, options)
+    return call_unpacked(ufunc if method == "__call__" else getattr(ufunc, method), inputs, options)
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
@@ -54,12 +53,13 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "outer": elementwise.outer,
     "at": ufunc_at.at,
     "reduce": functools.partial(reductions.reduce, axis=0),
+    "reduceat": segments.reduceat,
     "accumulate": functools.partial(reductions.accumulate, axis=0),
 }
 
 
 def _has_packed_form(method: str, first: object, options: dict[str, Any]) -> bool:
-    if method in ("reduce", "accumulate"):
+    if method in ("reduce", "accumulate", "reduceat"):
         one_axis = isinstance(options.get("axis", 0), int | np.integer)
         return isinstance(first, PackedArray) and first.ndim > 0 and (method == "reduce" or one_axis)
     return isinstance(first, PackedArray) if method == "at" else method in _METHODS
@@ -77,16 +77,4 @@ def _calling(method: str, ufunc: np.ufunc, out_count: int, names: tuple[str, ...
 
 
 def widened(a: Any, b: Any) -> tuple[Any, Any]:
-    """The operands of a product that NumPy is to compute, such that integers are summed in 64 bits."""
-    dtype = np.result_type(*(probe(as_operand(x)) for x in (a, b)))
-    wide = {"i": np.dtype(np.int64), "u": np.dtype(np.uint64)}.get(dtype.kind)
-    first, second = (transfer.unpack(x, wide) if isinstance(x, View) else x for x in (a, b))
-    return first, second
-
-
-def product(a: Any, b: Any, out: Any = None) -> Any:
-    result = np.asarray(linalg.matmul(a, b))
-    if out is not None:  # NumPy's casting rule, on empty operands.
-        first, second, into = (probe(as_operand(x)).reshape(0, 0) for x in (a, b, out))
-        np.matmul(first, second, out=into)
-    return deliver(CPU, result, out)
+    return wrap(a), wrap(b)

@@ -1,0 +1,163 @@
+"""NumPy's products. Like ``@``, they work in 64 bits: the unpacked dtype would overflow after a few terms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import NDArray
+
+from packedarray_kernels.core.device import View
+
+from ... import _layout
+from ..._devices import CPU
+from ..._dtypes import as_result_type, unpacked_type
+from ..._operations import linalg, manipulation
+from ..._planning import blocks, transfer
+from ..._planning.blocks import Grid
+from ..._planning.operands import Array, as_operand, as_typed, broadcast, check_outs, dtype_of, part, probe
+from ..._planning.partial_results import deliver
+
+_TILE, _TILE_DEPTH = 1 << 17, 512  # The elements in a tile, which may take 16 bytes each, and how many are summed.
+
+# For each generalised ufunc, whether its two operands are matrices rather than vectors. Those of matmul may be either.
+_ARE_MATRICES: dict[Any, tuple[bool, bool]] = {
+    np.matvec: (True, False),
+    np.vecmat: (False, True),
+    np.vecdot: (False, False),
+}
+UFUNCS = frozenset({np.matmul, *_ARE_MATRICES})
+
+
+def _rearranged(array: Array, function: Callable[..., Any], *args: object) -> Any:
+    return _layout.rearranged(array, function, *args) if isinstance(array, View) else function(array, *args)
+
+
+def _reshaped(array: Array, shape: tuple[int, ...]) -> Array:
+    return manipulation.reshape(array, shape, "C", None) if isinstance(array, View) else array.reshape(shape)
+
+
+def product(a: Any, b: Any, out: Any = None) -> Any:
+    """``np.matmul(a, b, out)``. As in other arithmetic, the result wraps into ``out``."""
+    result = np.asarray(linalg.matmul(a, b))
+    if out is not None:  # NumPy's casting rule, on empty operands.
+        first, second, into = (probe(as_operand(x)).reshape(0, 0) for x in (a, b, out))
+        np.matmul(first, second, out=into)
+    return deliver(CPU, result, out)
+
+
+def by_ufunc(ufunc: Any, left: object, right: object, out: Array | None = None, **options: Any) -> Any:
+    """One of `UFUNCS`, with any of its options, in bounded memory."""
+    a, b = as_typed(left), as_typed(right)
+    blocks.require_host(ufunc.__name__, a, b, out)
+    check_outs(out)
+    if options.get("dtype") is not None:
+        options["dtype"] = unpacked_type(as_result_type(options["dtype"]))
+    # Operands of one element show NumPy's type, and its errors in the options.
+    samples = [np.zeros((1,) * x.ndim, dtype_of(x)) for x in (a, b)]
+    dtype = np.asarray(ufunc(*samples, **options)).dtype
+    if out is not None:
+        ufunc(*samples, out=np.zeros((1,) * out.ndim, dtype_of(out)), **options)
+    has_rows, has_columns = _ARE_MATRICES.get(ufunc, (a.ndim > 1, b.ndim > 1))
+    keepdims = bool(options.get("keepdims"))
+    result_axes = keepdims + has_rows + has_columns
+    last = [tuple(range(-count, 0)) for count in (1 + has_rows, 1 + has_columns, result_axes)]
+    axes = list(options.get("axes") or ([options["axis"]] * (2 + keepdims) if "axis" in options else last))
+    a, b = _rearranged(a, np.moveaxis, axes[0], last[0]), _rearranged(b, np.moveaxis, axes[1], last[1])
+    a, b = (
+        a if has_rows else _rearranged(a, np.expand_dims, -2),
+        b if has_columns else _rearranged(b, np.expand_dims, -1),
+    )
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"{ufunc.__name__}: the summed axes differ in length: {a.shape[-1]} and {b.shape[-2]}")
+    conjugates = ufunc in (np.vecdot, np.vecmat) and dtype_of(a).kind in "cO"
+    if conjugates or options.get("dtype") is not None or options.get("signature") is not None:
+        result = _in_dtype(a, b, dtype, conjugates)
+    else:
+        result = linalg.matmul(a, b)
+    result = result[..., slice(None) if has_rows or keepdims else 0, slice(None) if has_columns else 0]
+    result = np.moveaxis(result, last[2], axes[2]) if len(axes) > 2 else result
+    if out is None:
+        return result[()]
+    if out.ndim < result.ndim:
+        raise ValueError(f"out has shape {out.shape}, but the result has shape {result.shape}")
+    if isinstance(out, View):
+        transfer.assign(out, result)
+    else:
+        np.copyto(out, result, "unsafe")
+    return out
+
+
+def _in_dtype(a: Array, b: Array, dtype: np.dtype[Any], conjugates: bool) -> NDArray[Any]:
+    """The product of stacks of matrices, each converted to ``dtype`` a tile at a time."""
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = broadcast(a, batch + a.shape[-2:]), broadcast(b, batch + b.shape[-2:])
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    result = np.zeros((*batch, rows, columns), dtype)
+
+    def tile(array: Array, *region: slice) -> NDArray[Any]:
+        values: NDArray[Any] = blocks.values_of(part(array, region)).astype(dtype, copy=False)
+        return values
+
+    # Half floats would lose their sum between tiles.
+    across = max(1, min(depth, _TILE if dtype == np.float16 else max(_TILE_DEPTH, _TILE // max(rows, columns, 1))))
+    side = _TILE // across
+    width = max(1, min(columns, side, _TILE_DEPTH))
+    height = max(1, min(rows, side, _TILE // width))
+    for stack in Grid(batch, _TILE // max(height * across, across * width, height * width)):
+        for (down,) in Grid((rows,), height):
+            for (along,) in Grid((columns,), width):
+                for (inner,) in Grid((depth,), across):
+                    left = tile(a, *stack, down, inner)
+                    result[(*stack, down, along)] += (left.conj() if conjugates else left) @ tile(
+                        b, *stack, inner, along
+                    )
+    return result
+
+
+def _tensordot(a: object, b: object, axes: Any = 2) -> Any:
+    x, y = as_typed(a), as_typed(b)
+    if not isinstance(axes, Sequence | np.ndarray):
+        axes = range(-axes, 0), range(axes)
+    summed = [normalize_axis_tuple(given, array.ndim) for given, array in zip(axes, (x, y), strict=True)]
+    lengths = [[array.shape[k] for k in given] for given, array in zip(summed, (x, y), strict=True)]
+    if lengths[0] != lengths[1]:
+        raise ValueError(f"shape-mismatch for sum: the summed axes have lengths {lengths[0]} and {lengths[1]}")
+    count, depth = len(lengths[0]), math.prod(lengths[0])
+    x = _rearranged(x, np.moveaxis, summed[0], range(-count, 0))
+    y = _rearranged(y, np.moveaxis, summed[1], range(count))
+    rows, columns = x.shape[: x.ndim - count], y.shape[count:]
+    result = linalg.matmul(_reshaped(x, (math.prod(rows), depth)), _reshaped(y, (depth, math.prod(columns))))
+    return result.reshape(rows + columns)
+
+
+def _inner(a: object, b: object) -> Any:
+    x, y = as_typed(a), as_typed(b)
+    return _tensordot(x, y, (-1, -1))[()] if x.ndim and y.ndim else NotImplemented
+
+
+def _vdot(a: object, b: object) -> Any:
+    x, y = as_typed(a), as_typed(b)
+    return by_ufunc(np.vecdot, _reshaped(x, (x.size,)), _reshaped(y, (y.size,)))
+
+
+def dot(a: object, b: object, out: Array | None = None) -> Any:
+    x, y = as_typed(a), as_typed(b)
+    if {x.ndim, y.ndim} <= {1, 2}:
+        return product(x, y, out)
+    return _tensordot(x, y, (-1, max(y.ndim - 2, 0))) if x.ndim and y.ndim and out is None else NotImplemented
+
+
+# Entries for the table of functions. Either operand may be the packed one.
+PACKED: dict[Callable[..., Any], Callable[..., Any]] = {
+    np.dot: dot,
+    np.inner: _inner,
+    np.linalg.matmul: product,
+    np.linalg.tensordot: _tensordot,
+    np.linalg.vecdot: lambda a, b, axis=-1: by_ufunc(np.vecdot, a, b, axis=axis),
+    np.tensordot: _tensordot,
+    np.vdot: _vdot,
+}

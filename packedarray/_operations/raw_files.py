@@ -1,0 +1,107 @@
+"""Writing bytes to paths and file objects, and an array's stream a block at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import os
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, Literal, TypeAlias
+
+import numpy as np
+
+from packedarray_kernels.core.device import View
+from packedarray_kernels.core.views import crop
+
+from .._planning import blocks
+from . import buffers
+
+PathOrFile: TypeAlias = "str | os.PathLike[str] | IO[bytes]"
+
+_BLOCK_BITS = 1 << 22  # A block that does not start on a byte is shifted with a byte for each of these.
+
+
+def is_path(file: object, method: str) -> bool:
+    """Whether this is a path. If not, it must be a binary file with this method."""
+    if isinstance(file, str | bytes | os.PathLike):
+        return True
+    if isinstance(file, io.TextIOBase):
+        raise TypeError(f"the file is open as text: open it with mode '{method[0]}b'")
+    if not hasattr(file, method):
+        raise TypeError(f"expected a path, or a binary file with a {method} method, not {type(file).__name__}")
+    return False
+
+
+def write_all(file: Any, pieces: Iterable[Any]) -> None:
+    for piece in pieces:
+        if not isinstance(file, io.RawIOBase):
+            file.write(piece)
+            continue
+        rest = memoryview(piece)
+        while rest:  # An unbuffered file may take only a part.
+            rest = rest[file.write(rest) or 0 :]
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[io.BufferedWriter]:
+    """A new file that takes the place of ``path``, in one step, once it is whole and on the disk."""
+    import shutil
+    import tempfile
+
+    target = os.path.realpath(path)
+    exists = os.path.exists(target)
+    if exists and not (os.path.isfile(target) or os.path.isdir(target)):
+        raise ValueError(f"{path!r} is a device or a pipe, which cannot be replaced: save to a regular file")
+    if exists or not os.path.basename(path):
+        open(path, "r+b").close()  # A rename would replace even a file that may not be written.
+    try:
+        beside = tempfile.TemporaryDirectory(prefix=".packedarray-", dir=os.path.dirname(target))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    with beside as folder:
+        with open(os.path.join(folder, "partial"), "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if exists:
+            shutil.copymode(target, file.name)
+        os.replace(file.name, target)
+
+
+def to_file(view: View, file: Any, row_align: int | None, bitorder: str, byteswap: int | None) -> None:
+    blocks.require_host("tofile", view)
+    pieces = _pieces(view, *buffers.stream_options(row_align, bitorder, byteswap))
+    if not is_path(file, "write"):
+        return write_all(file, pieces)
+    path = os.fsdecode(file)
+    # Replacing the file keeps valid any array that is mapped from it, which may be this one.
+    with open(path, "wb") if os.path.exists(path) and not os.path.isfile(path) else replacing(path) as opened:
+        write_all(opened, pieces)
+
+
+def _pieces(view: View, align: int, bitorder: Literal["little", "big"], unit: int) -> Iterator[bytes]:
+    """The bytes of `buffers.to_bytes`. Bits that do not fill a unit are carried to the next block."""
+    bits, carried = view.element.bits, np.zeros(0, np.uint8)
+    row_length = math.prod(view.shape[-1:])
+    padding = -row_length * bits % align
+    for region in blocks.Grid(view.shape, _BLOCK_BITS * row_length // max(row_length * bits + padding, 1)):
+        piece = crop(view, region)
+        ends_rows = not region or region[-1].stop == row_length
+        count = piece.size * bits + ends_rows * padding * math.prod(piece.shape[:-1])
+        data = buffers.to_bytes(piece, align if piece.shape[-1:] == view.shape[-1:] else None, bitorder)
+        if carried.size or count != 8 * len(data) or len(data) % unit:
+            joined = np.concatenate([carried, np.unpackbits(np.frombuffer(data, np.uint8), None, count, bitorder)])
+            whole, carried = np.split(joined, [joined.size - joined.size % (8 * unit)])
+            data = np.packbits(whole, None, bitorder).tobytes()
+        yield data if unit == 1 else buffers.swapped(np.frombuffer(data, np.uint8), unit).tobytes()
+    if carried.size:
+        last = np.packbits(np.pad(carried, (0, -carried.size % (8 * unit))), None, bitorder)
+        yield buffers.swapped(last, unit).tobytes()
+
+
+def flush(words: Any) -> None:
+    import mmap
+
+    if isinstance(mapping := buffers.last_owner(words), mmap.mmap):
+        mapping.flush()

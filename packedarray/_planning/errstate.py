@@ -42,10 +42,11 @@ def errstate(
         `UnpackWarning`, or is a `TypeError`. ``a.unpack()`` is always allowed.
     """
     settings: list[tuple[ContextVar[Any], str]] = []
-    for name, value, variable, choices in [
+    options: list[tuple[str, object, ContextVar[Any], tuple[str, ...]]] = [
         ("overflow", overflow, ARITHMETIC, get_args(Arithmetic)),
         ("unpack", unpack, UNPACKING, get_args(Unpacking)),
-    ]:
+    ]
+    for name, value, variable, choices in options:
         if value is None:
             continue
         if not isinstance(value, str) or value not in choices:

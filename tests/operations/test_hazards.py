@@ -48,6 +48,10 @@ def test_floats(ufunc, only_kernels):
             assert said == should_say, number
 
 
+def test_floats_are_never_compared_as_their_bits():
+    assert np.array_equal(pk.asarray([0, 3], pk.uint4), np.array([0.0, 3.0]))
+
+
 def test_an_error_comes_before_any_write():
     a, out = pk.asarray(np.arange(20_000) % 7, pk.int4), np.full(20_000, 5, np.float32)
     with np.errstate(all="raise"):

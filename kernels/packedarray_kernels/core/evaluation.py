@@ -57,10 +57,15 @@ def widths(root: Expression, least_bits: int = 8) -> dict[Expression, int]:
 
 
 def fits_machine(root: Expression) -> bool:
-    """Whether an expression can be emitted: no integer is too wide, and each conversion of a float has a formula."""
-    conversions = [node for node in nodes(root) if node.name in _CONVERSIONS and node.arguments[0].element.kind == "f"]
-    known = all(floats.converts(node.arguments[0].element, node.element, node.name) for node in conversions)
-    return known and max(widths(root).values()) <= WIDEST_BITS
+    """Whether an expression can be emitted: no integer is too wide, and each use of a float has a formula."""
+    for node in nodes(root):
+        if any(argument.element.kind == "f" for argument in node.arguments):
+            has_formula = node.name not in _CONVERSIONS or floats.converts(
+                node.arguments[0].element, node.element, node.name
+            )
+            if node.name in OPERATIONS or not has_formula:
+                return False
+    return max(widths(root).values()) <= WIDEST_BITS
 
 
 def truth(value: Value) -> Value:

@@ -1,6 +1,7 @@
 """Emit an expression on whole words, each of which holds several elements in lanes of one width.
 
-An integer node is its value modulo 2**bits in each lane. A bool node is flags, as in `lanewise`.
+An integer node is its value modulo 2**bits in each lane. A bool node is flags, as in `lanewise`. Lanes of one bit
+can also carry wider integers, as `planes`.
 """
 
 from __future__ import annotations
@@ -11,15 +12,21 @@ from . import lanewise
 from .builder import Value
 from .element import Element, shared_range
 from .evaluation import Result, whole_arguments
-from .expression import Expression, nodes
+from .expression import Expression, nodes, operands
 from .layout import WORD_BITS
 from .operations import OPERATIONS
+from .planes import evaluate_planes, fits_planes
 
 
 def fits_words(root: Expression, bits: int) -> bool:
     """Whether lanes of this width give the root's exact value, or for an integer root all the bits of its element."""
     if WORD_BITS % bits or root.exact.bits > bits:
         return False
+    narrow_operands = all(node.exact.bits <= bits for node in operands(root))
+    return _fits_lanes(root, bits) or (bits == 1 and narrow_operands and fits_planes(root))
+
+
+def _fits_lanes(root: Expression, bits: int) -> bool:
     return all(_fits(node, bits, node is root) for node in nodes(root))
 
 
@@ -44,6 +51,8 @@ def evaluate_words(root: Expression, bits: int, like: Value, load: Callable[[Exp
     ``load(node)`` gives an array's elements, extended to the lanes, or a scalar in every lane. A bool may be any
     non-zero lane. In the result, an integer's bits above those of its element may hold anything.
     """
+    if bits == 1 and not _fits_lanes(root, bits):
+        return Result(evaluate_planes(root, like, lambda node, plane: load(node)), [])
     unsigned, faults = Element("u", bits), list[Value]()
     words: dict[Expression, Value] = {}
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 
 from ..core import lanewise
 from ..core.builder import Value
 from ..core.evaluation import Result, evaluate, widths
 from ..core.expression import Expression, operands
 from ..core.layout import WORD_BITS
+from ..core.planes import evaluate_planes, fits_planes
 from ..core.words import evaluate_words, fits_words
-from . import codec
+from . import codec, tables
 from .vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder
 
 VECTOR_WORDS = CACHE_LINE // 4
@@ -31,38 +33,74 @@ def lane_bits(root: Expression) -> int | None:
     """The width of the lanes in which whole words give an expression, if its arrays all have one such."""
     array_bits = {node.element.bits for node in operands(root) if node.name == "array"} or {root.element.bits}
     bits = array_bits.pop()
-    return bits if not array_bits and fits_words(root, bits) else None
+    return bits if not array_bits and (fits_words(root, bits) or (bits == 1 and fits_planes(root))) else None
+
+
+def fits_fields(root: Expression) -> bool:
+    """Whether the result and the arrays all have the same two or four fields in a byte, and the lanes are narrow."""
+    bits = {node.element.bits for node in (root, *(leaf for leaf in operands(root) if leaf.name == "array"))}
+    return bits in ({2}, {4}) and max(widths(root).values()) <= 16
 
 
 class Inputs:
-    """``slot_value(slot)`` is a stream's address, or a scalar. Each is read here, outside the step's loop."""
+    """``slot_value(slot)`` is an address or a scalar. Each is read here, outside the step's loop."""
 
     def __init__(self, b: VectorBuilder, root: Expression, slot_value: Callable[[int], Value]) -> None:
         self.b, self.root, self.group = b, root, group_size(root)
         self._given = {node.slot: slot_value(node.slot) for node in operands(root)}
 
+    def _evaluate(self, lanes: int, elements: Callable[[Expression], Value], stored: bool) -> Result:
+        def load(node: Expression, codes: Value | None = None) -> Value:
+            given, element = self._given[node.slot], node.element
+            if codes is not None:
+                return tables.entries(self.b.pointer(given), element.bits, node.arguments[0].high + 1, codes)
+            if node.name == "scalar":
+                return self.b.splat(given.resize(element.unpacked.bits), lanes)
+            return elements(node).ne(0) if element.boolean else elements(node)
+
+        return evaluate(self.root, self.b, load, lanes=lanes, stored=stored)
+
+    def _group_at(self, node: Expression, index: Value, byte_count: int) -> Pointer:
+        return fetch(self.b.pointer(self._given[node.slot]), index, byte_count)
+
     def values(self, index: Value, *, stored: bool = False) -> Result:
         """The group of elements with this number."""
-        b = self.b
 
-        def load(node: Expression) -> Value:
-            given, element = self._given[node.slot], node.element
-            if node.name == "scalar":
-                return b.splat(given.resize(element.unpacked.bits), self.group)
-            at = fetch(b.pointer(given), index, element.bits * self.group // 8)
-            values = codec.decode(at, element, self.group)
-            return values.ne(0) if element.boolean else values
+        def elements(node: Expression) -> Value:
+            at = self._group_at(node, index, node.element.bits * self.group // 8)
+            return codec.decode(at, node.element, self.group)
 
-        return evaluate(self.root, b, load, lanes=self.group, stored=stored)
+        return self._evaluate(self.group, elements, stored)
+
+    def fields(self, index: Value) -> Iterator[Result]:
+        """For the vector of bytes with this number, the results to store for each field of a byte, from the lowest.
+
+        Elements stay in the bytes that they came in, so that nothing is shuffled.
+        """
+        b, bits = self.b, self.root.element.bits
+        arrays = (node for node in operands(self.root) if node.name == "array")
+        words = {node: self._group_at(node, index, CACHE_LINE).load(WORD_BITS, VECTOR_WORDS) for node in arrays}
+
+        def field(shift: int, node: Expression) -> Value:
+            sign = -node.element.min
+            return (b.recast(words[node] >> shift, 8) & node.element.mask ^ sign) - sign
+
+        return (self._evaluate(CACHE_LINE, functools.partial(field, shift), True) for shift in range(0, 8, bits))
 
     def words(self, index: Value, bits: int) -> Result:
         """The vector of words with this number."""
+        return self.on_words(lambda node: self._group_at(node, index, CACHE_LINE).load(WORD_BITS, VECTOR_WORDS), bits)
 
-        def load(node: Expression) -> Value:
-            given = self._given[node.slot]
+    def on_words(self, words: Callable[[Expression], Value], bits: int) -> Result:
+        """The result for a vector of ``words`` of each array."""
+
+        def load(node: Expression, plane: int = 0) -> Value:
             if node.name == "array":
-                return fetch(self.b.pointer(given), index, CACHE_LINE).load(WORD_BITS, VECTOR_WORDS)
-            in_every_lane = (given.resize(WORD_BITS) & (1 << bits) - 1) * lanewise.repeated(1, bits, WORD_BITS)
-            return self.b.splat(in_every_lane, VECTOR_WORDS)
+                return words(node)
+            field = (self._given[node.slot] >> plane).resize(WORD_BITS) & (1 << bits) - 1
+            return self.b.splat(field * lanewise.repeated(1, bits, WORD_BITS), VECTOR_WORDS)
 
-        return evaluate_words(self.root, bits, self.b.constant(0, WORD_BITS, VECTOR_WORDS), load)
+        like = self.b.constant(0, WORD_BITS, VECTOR_WORDS)
+        if fits_words(self.root, bits):
+            return evaluate_words(self.root, bits, like, load)
+        return Result(evaluate_planes(self.root, like, load), [])

@@ -12,7 +12,7 @@ from ..core.expression import Expression, nodes
 from ..core.layout import WORD_BITS
 from . import codec
 from .calls import CHUNK_BYTES
-from .inputs import VECTOR_BITS, VECTOR_WORDS, Inputs, fetch, lane_bits
+from .inputs import VECTOR_BITS, VECTOR_WORDS, Inputs, fetch, fits_fields, lane_bits
 from .stores import CACHED, CHECKING
 from .vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder
 
@@ -52,29 +52,41 @@ def store_step(
     checked = [node for node in nodes(root) if node.can_fault]
     # From 8 bits up, the machine's own lanes do arithmetic better than whole words.
     on_words = lane_bits(root) == bits and bits < 8 and not checked
-    group = VECTOR_BITS // bits if on_words else inputs.group
-    faults = b.variable(
-        b.constant(0, max((node.arguments[0].element.unpacked.bits for node in checked), default=8), inputs.group)
-    )
+    in_fields = not on_words and fits_fields(root)
+    group, lanes = (VECTOR_BITS // bits, CACHE_LINE) if on_words or in_fields else (inputs.group, inputs.group)
+    fault_bits = max((node.arguments[0].element.unpacked.bits for node in checked), default=8)
+    faults = b.variable(b.constant(0, fault_bits, lanes))
+
+    def note(found: list[Value], lanes_left: Value) -> None:
+        if not found:
+            return
+        fault = functools.reduce(
+            operator.or_, (f if f.bits == fault_bits else f.ne(0).resize(fault_bits) for f in found)
+        )
+        # An array is followed by zeros, which every type holds. What is computed from those may not fit.
+        if any(node.arguments[0].name != "array" for node in checked):
+            fault = (b.vector(range(lanes), 8) < b.splat(lanes_left.minimum(lanes).resize(8), lanes)).select(fault, 0)
+        faults.value |= fault
 
     def emit(index: Value, at: Pointer, streaming: bool) -> None:
+        left = count - index * group
         if on_words:
             word = inputs.words(index, bits).value
             at.store(word >> bits - 1 if root.element.boolean else word, streaming=streaming)
-            return
-        values, found = inputs.values(index, stored=True)
-        if found:
-            lanes = faults.value.bits
-            fault = functools.reduce(operator.or_, (f if f.bits == lanes else f.ne(0).resize(lanes) for f in found))
-            # An array is followed by zeros, which every type holds. What is computed from those may not fit.
-            if any(node.arguments[0].name != "array" for node in checked):
-                left = (count - index * group).minimum(group).resize(8)
-                fault = (b.vector(range(group), 8) < b.splat(left, group)).select(fault, 0)
-            faults.value |= fault
-        if variant != CHECKING:
-            codec.encode(at, values, bits, streaming=streaming)
+        elif in_fields:
+            word, per_byte = b.constant(0, WORD_BITS, VECTOR_WORDS), 8 // bits
+            for k, (values, found) in enumerate(inputs.fields(index)):
+                note(found, (left + (per_byte - 1 - k)) // per_byte)
+                word |= b.recast(values.resize(8) & root.element.mask, WORD_BITS) << k * bits
+            if variant != CHECKING:
+                at.store(word, streaming=streaming)
+        else:
+            values, found = inputs.values(index, stored=True)
+            note(found, left)
+            if variant != CHECKING:
+                codec.encode(at, values, bits, streaming=streaming)
 
-    whole = on_words or variant == CHECKING or codec.stores_whole_vectors(bits, group)
+    whole = on_words or in_fields or variant == CHECKING or codec.stores_whole_vectors(bits, group)
     _fill(target, (count + (group - 1)) // group, bits * group // 8, variant, whole, emit)
     return b.reduce("or", faults.value).ne(0)
 

@@ -1,0 +1,94 @@
+"""What each slot of a traced expression reads, and how a call's arguments become those operands."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from packedarray_kernels.core.device import Device, View
+from packedarray_kernels.core.layout import Region, Shape
+from packedarray_kernels.core.programs import Operands
+
+MOST_PIECES = 10_000
+
+
+class Read(NamedTuple):
+    """A source as it is, or with a ``shape`` a view of it, in bits from its first element.
+
+    The sources are a call's arguments, and then what the trace makes of them. With ``shifts``, the view is rolled.
+    """
+
+    source: int
+    shape: Shape | None = None
+    strides: Shape = ()
+    offset: int = 0
+    shifts: Shape = ()
+    is_table: bool = False  # A table has a slot of its own, even if it is also read as an array.
+
+
+def _cuts(reads: Sequence[Read], shape: Shape) -> list[list[slice]]:
+    """For each axis, the stretches within which no roll wraps round."""
+    points = [{0, length} for length in shape]
+    for read in reads:
+        for axis, shift in enumerate(read.shifts, len(shape) - len(read.shifts)):
+            points[axis].add(shift)
+    return [[slice(*ends) for ends in itertools.pairwise(sorted(found))] or [slice(0, 0)] for found in points]
+
+
+def _cropped(read: Read, region: Region) -> Read:
+    if not read.shape:
+        return read
+    shape, offset = [], read.offset
+    shifts = read.shifts or (0,) * len(read.shape)
+    for span, length, stride, shift in zip(region[-len(read.shape) :], read.shape, read.strides, shifts, strict=True):
+        shape.append(1 if length == 1 else span.stop - span.start)
+        offset += (span.start - shift) % length * stride
+    return Read(read.source, tuple(shape), read.strides, offset)
+
+
+class Feed:
+    """``makers`` give the sources that follow the arguments, each from those before it.
+
+    A result of this ``shape`` is cut into pieces where a roll wraps round, so that each piece reads plain views.
+    """
+
+    def __init__(
+        self, reads: Sequence[Read], makers: Sequence[Callable[[list[Any]], Any]], shape: Shape, device: Device
+    ) -> None:
+        self.reads, self._makers, self._view_of = reads, list(makers), device.view_of
+        cuts = _cuts(reads if math.prod(shape) else [], shape)
+        if (count := math.prod(map(len, cuts))) > MOST_PIECES:
+            raise ValueError(
+                f"these rolls cut the result into {count} pieces, over the limit of {MOST_PIECES}: use fewer"
+            )
+        self._pieces = [
+            (region, [_cropped(read, region) for read in reads] if count > 1 else list(reads))
+            for region in itertools.product(*cuts)
+        ]
+        self.is_whole = count == 1
+        self._viewed = sorted({read.source for read in reads if read.shape is not None})
+
+    def passes_through(self, argument_count: int) -> bool:
+        """Whether the operands are just the arguments."""
+        return self.is_whole and self._pieces[0][1] == list(map(Read, range(argument_count)))
+
+    def pieces(self, arguments: Sequence[Any]) -> list[tuple[Region, Operands]]:
+        sources = list(arguments)
+        for make in self._makers:
+            sources.append(make(sources))
+        views = sources.copy()
+        for k in self._viewed:
+            if type(views[k]) is not View:
+                views[k] = self._view_of(views[k])
+        return [
+            (
+                region,
+                tuple([
+                    sources[k] if shape is None else views[k].with_layout(shape, strides, views[k].offset + offset)
+                    for k, shape, strides, offset, _, _ in reads
+                ]),
+            )
+            for region, reads in self._pieces
+        ]  # fmt: skip

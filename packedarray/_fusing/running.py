@@ -1,0 +1,95 @@
+"""A plan for a trace: the type of its result, and whether it is stored or reduced."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from packedarray_kernels.core import expression
+from packedarray_kernels.core.device import Form
+from packedarray_kernels.core.element import BOOL, INDEX, Element, Overflow
+from packedarray_kernels.core.expression import Expression
+from packedarray_kernels.core.layout import WORD_BITS
+from packedarray_kernels.core.programs import Operands, Plan
+
+from .._devices import view_of
+from .._dtypes import BY_ELEMENT, ResultType, numpy_dtype
+from .._planning.cache import Kind
+from .._planning.operands import element_of_kind
+from . import formulas
+from .reducing import Reducing
+from .storing import Storing
+from .tracing import Trace
+
+
+def result_of(
+    value: Expression, wanted: ResultType | None, overflow: Overflow, out: Kind | None
+) -> tuple[Expression, bool]:
+    """The value as the result's element, and whether the result is packed."""
+    if out is not None:
+        element, packed = element_of_kind(out), isinstance(out, Form) and out.packed
+        assert element
+        if wanted is not None and (
+            wanted is not element if isinstance(wanted, Element) else wanted != numpy_dtype(element)
+        ):
+            names = [
+                BY_ELEMENT.get(x, x) if isinstance(x, Element) else x
+                for x in (element if packed else numpy_dtype(element), wanted)
+            ]
+            raise TypeError("out has dtype {}, but dtype is {}: give only one of them".format(*names))
+    elif wanted is not None:
+        packed = isinstance(wanted, Element)
+        if (element := wanted if isinstance(wanted, Element) else element_of_kind(wanted)) is None:
+            raise TypeError(f"dtype must be a packed dtype, or NumPy's for numbers in native byte order, not {wanted}")
+    else:
+        # A last step of astype keeps its type.
+        element = (
+            BOOL
+            if value.element.boolean
+            else value.element
+            if value.name in ("wrap", "saturate", "raise")
+            else value.exact
+        )
+        packed = element.kind != "f" and element.bits <= WORD_BITS
+        if not packed and element.kind != "f" and element.bits < INDEX.bits:
+            element = INDEX
+    return formulas.converted(value, element, overflow), packed
+
+
+def plan_for(trace: Trace, wanted: ResultType | None, overflow: Overflow, out: Kind | None) -> Plan:
+    """The operands are the arguments, and then any target."""
+    if trace.reduction:
+        return _reduction(trace, wanted, overflow, out)
+    storing, shape, pieces = (
+        Storing(*result_of(trace.value, wanted, overflow, out), trace.device),
+        trace.shape,
+        trace.feed.pieces,
+    )
+    if trace.feed.passes_through(trace.argument_count):
+        return storing.into_new if out is None else storing.into_given
+    if out is None:
+        return lambda operands: storing.new(shape, pieces(operands))
+    return lambda operands: storing.given(shape, pieces(operands[:-1]), operands[-1])
+
+
+def _reduction(trace: Trace, wanted: ResultType | None, overflow: Overflow, out: Kind | None) -> Plan:
+    assert trace.reduction
+    reducing, feed, device = Reducing(trace.value, trace.reduction, trace.device), trace.feed, trace.device
+
+    def in_general(arguments: Operands) -> Any:
+        pieces = feed.pieces(arguments)
+        return reducing.whole(pieces[0][1]) if feed.is_whole else reducing.in_pieces(trace.shape, pieces)
+
+    reduce = reducing.whole if feed.passes_through(trace.argument_count) else in_general
+    if wanted is None and out is None:
+        return reduce
+    totals = expression.array(0, Element(reducing.dtype.kind, 8 * reducing.dtype.itemsize))
+    storing = Storing(*result_of(totals, wanted, overflow, out), device)
+
+    def converted(operands: Operands) -> Any:
+        result = reduce(operands[: trace.argument_count])
+        source = view_of(device.upload(np.array(result)) if np.isscalar(result) else result)
+        return storing.into_new((source,)) if out is None else storing.into_given((source, operands[-1]))
+
+    return converted

@@ -1,0 +1,107 @@
+"""Storing a traced expression, whole or in pieces, into a new array or a given one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from packedarray_kernels.core import expression
+from packedarray_kernels.core.device import Device, View
+from packedarray_kernels.core.expression import Expression
+from packedarray_kernels.core.layout import Region, Shape
+from packedarray_kernels.core.programs import Operands, Plan, Refusal, Store
+from packedarray_kernels.core.views import crop, may_overlap
+
+from .. import _layout
+from .._devices import allocate, view_of
+from .._dtypes import numpy_dtype
+from .._planning import faults
+from .._planning.cache import compiled, no_kernel
+from .._planning.operands import Array, check_outs, joint_shape
+
+Pieces = Sequence[tuple[Region, Operands]]
+
+
+class Storing:
+    """``value`` has the target's element. A new target is ``packed``, or else an ordinary array."""
+
+    def __init__(self, value: Expression, packed: bool, device: Device) -> None:
+        self.value, self.packed, self.device = value, packed, device
+        leaves = expression.operands(value)
+        self._arrays = [leaf.slot for leaf in leaves if leaf.name == "array"]
+        self._tables = [leaf.slot for leaf in leaves if leaf.name == "lookup"]
+        self._can_fault = any(node.can_fault for node in expression.nodes(value))
+
+    def _compile(self, target: Literal["given", "packed", "ordinary"]) -> Plan:
+        run = compiled(self.device, Store(self.value, target), functools.partial(self._refused, target == "given"))
+        if run is None and self.device.is_host:
+            count = len(expression.operands(self.value))
+            raise ValueError(f"this fused function reads {count} views and scalars, which is too many: split it in two")
+        return run or no_kernel("this fused function", self.device)
+
+    @functools.cached_property
+    def into_new(self) -> Plan:
+        return self._compile("packed" if self.packed else "ordinary")
+
+    @functools.cached_property
+    def into_given(self) -> Plan:
+        """The target follows the operands."""
+        run = self._compile("given")
+        return self._apart_from_tables(run) if self._tables else run
+
+    def _apart_from_tables(self, run: Plan) -> Plan:
+        def checked(operands: Operands) -> Any:
+            target = view_of(operands[-1])
+            meets = any(may_overlap(target, view_of(operands[slot])) for slot in self._tables)
+            return self._refused(True, Refusal.OVERLAP, operands) if meets else run(operands)
+
+        return checked
+
+    def _refused(self, given: bool, reason: Refusal, operands: Operands) -> Any:
+        outs = list(operands[-1:] if given else ())
+        check_outs(*outs)
+        shape = joint_shape([operands[slot] for slot in self._arrays], outs)
+        _layout.checked_shape(shape, 1 if given else self.value.element.bits)
+        if reason is Refusal.FAULT:
+            faults.raise_fault(self.value, operands, self.device)
+        assert reason is Refusal.OVERLAP, reason
+        return self._copy(self.into_new(operands[:-1]), outs[0])
+
+    @functools.cached_property
+    def _copying(self) -> Plan:
+        return Storing(expression.array(0, self.value.element), self.packed, self.device).into_given
+
+    def _copy(self, result: Any, target: Array) -> Array:
+        self._copying((view_of(result), target))
+        return target
+
+    def new(self, shape: Shape, pieces: Pieces) -> Any:
+        if len(pieces) == 1:
+            return self.into_new(pieces[0][1])
+        element, device = self.value.element, self.device
+        result = (
+            allocate(shape, device.form(element))
+            if self.packed
+            else device.allocate_ordinary(shape, numpy_dtype(element))
+        )
+        self._fill(view_of(result), pieces)
+        return result
+
+    def _fill(self, target: View, pieces: Pieces) -> None:
+        for region, operands in pieces:
+            self.into_given((*operands, crop(target, region)))
+
+    def given(self, shape: Shape, pieces: Pieces, out: Array) -> Array:
+        if len(pieces) == 1:
+            self.into_given((*pieces[0][1], out))
+            return out
+        target = view_of(out)
+        sources = (x for _, operands in pieces for x in operands if isinstance(x, View | np.ndarray))
+        # One piece must not be written before another has faulted, or has read what it would replace.
+        if self._can_fault or target.shape != shape or any(may_overlap(target, view_of(x)) for x in sources):
+            return self._copy(self.new(shape, pieces), out)
+        self._fill(target, pieces)
+        return out

@@ -176,6 +176,25 @@ class Methods(Holder):
         """As `numpy.clip`."""
         return np.clip(self, min, max, out, **options)
 
+    def compress(self: Any, condition: Any, axis: int | None = None, out: Any = None) -> Any:
+        """As `numpy.compress`, but the result stays packed."""
+        if np.ndim(condition) != 1:
+            raise ValueError("condition must be a 1-d array")
+        return self.take(np.flatnonzero(condition), axis, out)
+
+    def choose(self: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
+        """As `numpy.choose`. To pick from a table of numbers, `packedarray.lookup` is quicker."""
+        return np.choose(self, choices, out, mode)
+
+    def partition(self: Any, kth: Any, axis: int = -1, kind: Any = "introselect", order: None = None) -> None:
+        """As `numpy.ndarray.partition`. It sorts, which partitions at every place and is quicker on few bits."""
+        length = self.shape[np.lib.array_utils.normalize_axis_index(axis, self.ndim)]
+        places = np.asarray(kth)
+        np.zeros(1).partition(np.zeros_like(places), kind=kind, order=order)  # NumPy checks the types.
+        if self.size and (outside := places[(places < -length) | (places >= length)]).size:
+            raise ValueError(f"kth(={outside[0]}) out of bounds ({length})")
+        self.sort(axis)
+
     def put(self: Any, indices: Any, values: Any, mode: Any = "raise") -> None:
         """As `numpy.put`."""
         np.put(self, indices, values, mode)

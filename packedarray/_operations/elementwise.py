@@ -77,7 +77,9 @@ def packed_type(kinds: Sequence[Kind], numpy_type: np.dtype[Any]) -> ResultType:
 
 
 def _result_type(function: Function, inputs: Sequence[Kind], numpy_type: np.dtype[Any]) -> ResultType:
-    if function is np.frexp:
+    # Another library's ufunc, such as one of numba.vectorize, may give integers of any size.
+    is_numpys = function in (numpy_where, numpy_clip) or getattr(np._core.umath, function.__name__, None) is function
+    if function is np.frexp or not (is_numpys or numpy_type.kind == "b"):
         return numpy_type
     if function in COMPARISONS and numpy_type.kind == "b":
         return BOOL

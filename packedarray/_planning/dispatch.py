@@ -66,6 +66,7 @@ def _before_compiling(finish: Callable[[Array], object] | None, request: Request
     global call, compute, _compiled
     if not cpu.is_compiler_loaded() and next(_calls) < _CALLS_BEFORE_COMPILING:
         return in_python(finish, request, *arguments)
+    cpu.load_compiler()
     from packedarray_kernels.cpu.twins import dispatcher
 
     call, compute = (dispatcher(plan, end, Holder, Holder._public, ARITHMETIC, _under) for end in (None, as_scalar))

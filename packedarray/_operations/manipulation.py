@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -11,10 +12,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import NDArray
 
+from packedarray_kernels.core import expression
 from packedarray_kernels.core.device import Form, View
 from packedarray_kernels.core.element import Element
-from packedarray_kernels.core.layout import MAX_BITS, Shape, dense_strides, storage_order
-from packedarray_kernels.core.programs import Plan
+from packedarray_kernels.core.layout import MAX_BITS, WORD_BITS, Shape, dense_strides, storage_order
+from packedarray_kernels.core.programs import Plan, Store
 from packedarray_kernels.core.views import along, crop, is_dense, permute
 
 from .. import _layout
@@ -23,7 +25,7 @@ from .._dtypes import ResultType, as_result_type, unpacked_type
 from .._layout import ShapeLike, transposed
 from .._planning import blocks, dispatch, transfer
 from .._planning.blocks import Grid
-from .._planning.cache import Kind, common_device, compiled, kind_of, plan
+from .._planning.cache import Kind, common_device, compiled, kind_of, plan, required
 from .._planning.operands import Array, as_typed, broadcast, check_outs, part, probe, probe_for
 from .._planning.values import extremes
 from . import elementwise, indexing, reductions, selection
@@ -98,9 +100,9 @@ def _joining(kinds: frozenset[Kind], out: Kind, asked: ResultType | None, castin
             check_casting(kind.element, asked, casting)
     wanted = elementwise.packed_type(list(kinds), numpy_type) if asked is None else asked
     if isinstance(out, Form):
-        return _joining_packed(out)
+        return _joining_packed(out, kinds == {out})
     if isinstance(wanted, Element) and not isinstance(out, np.dtype):
-        return _joining_packed(device.form(wanted))
+        return _joining_packed(device.form(wanted), kinds == {device.form(wanted)})
     blocks.require_host("concatenation into an ordinary array", device)
     return lambda pieces, axis: _into_ordinary(pieces, axis, np.empty(_joined_shape(pieces, axis), numpy_type))
 
@@ -118,11 +120,25 @@ def _joined_shape(pieces: list[Array], axis: int | None) -> Shape:
     return tuple(joined)
 
 
-def _joining_packed(form: Form) -> Joiner:
+def _interleaving(form: Form, count: int) -> Plan:
+    """Makes one wide element of an element from each of ``count`` arrays."""
+    bits, fields = form.element.bits, [expression.array(k, Element("u", form.element.bits)) for k in range(count)]
+    placed = (expression.apply("left_shift", field, expression.constant(k * bits)) for k, field in enumerate(fields))
+    value = functools.reduce(functools.partial(expression.apply, "bitwise_or"), placed)
+    return required("stack", form.device, Store(expression.convert(value, Element("u", count * bits)), "packed"))
+
+
+def _joining_packed(form: Form, all_alike: bool) -> Joiner:
     bits = form.element.bits
 
     def join(pieces: list[Array], axis: int | None) -> View:
-        result, offset = allocate(_joined_shape(pieces, axis), form), 0
+        shape = _joined_shape(pieces, axis)
+        in_one_word = all_alike and axis == len(shape) - 1 and 1 < len(pieces) == shape[-1] <= WORD_BITS // bits
+        if in_one_word and all(piece.shape[-1] == 1 for piece in pieces):
+            return View(
+                plan(_interleaving, form, len(pieces))(tuple(pieces)).data, form, shape, dense_strides(shape, bits)
+            )
+        result, offset = allocate(shape, form), 0
         for piece in pieces:
             shape, strides = piece.shape, dense_strides(piece.shape, bits) if axis is None else result.strides
             dispatch.call(_PLACE, piece, result.with_layout(shape, strides, offset))

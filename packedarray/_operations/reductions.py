@@ -264,11 +264,15 @@ def _reduce_in_order(
     kept = view.size // (view.shape[axis] if axes else 1)
     for region in Grid(view.shape, max(_IN_ORDER_BLOCK, 2 * kept + ROUND_LENGTH), order):
         values = transfer.unpack(crop(view, region), dtype)
-        chosen = True if mask is None else blocks.values_of(part(mask, region))
+        chosen: Any = True if mask is None else blocks.values_of(part(mask, region))
         if carried is None:
             carried = ufunc.reduce(values, axes, dtype, keepdims=True, where=chosen, **start)
         elif mask is None:
             carried = ufunc.reduce(np.concatenate([carried, values], axis), axes, dtype, keepdims=True)
+        elif values.shape[axis] > kept:  # NumPy starts every row from one value, so Python takes the shorter loop.
+            rows, masks, totals = (np.moveaxis(x, axis, -1) for x in (values, chosen, carried))
+            for row in np.ndindex(rows.shape[:-1]):
+                totals[row] = ufunc.reduce(rows[row], 0, dtype, where=masks[row], initial=totals[row][0])
         else:
             for k in range(values.shape[axis]):
                 ufunc(carried, values.take([k], axis), out=carried, where=np.take(chosen, [k], axis))

@@ -19,8 +19,8 @@ from .._planning import blocks, transfer
 from .._planning.blocks import Grid, Scratch
 from .counting import histogram, is_countable
 
-_LONG_RUN = 4096  # A run of one value is worth a call of its own from this length.
-_LONG_ROW = 1 << 18  # Any row this long is sorted quicker by counting.
+_LONG_RUN = 16384  # A run of one value is worth a call of its own from this length.
+_LONG_ROW = 8192  # A row this long, and four times as long as there are values, is sorted quicker by counting.
 _SORTED_BLOCK, _WRITTEN_BLOCK = 1 << 17, 1 << 20
 _RADIX_LENGTH = 64  # Above this, NumPy's stable sort of bytes, which is a radix sort, is its quickest.
 
@@ -45,7 +45,7 @@ def sort(view: View, axis: Any = -1, out: View | None = None) -> View:
     length = view.size if whole else view.shape[-1]
     if view.size == 0:
         return out
-    if is_countable(element) and length >= min(_LONG_ROW, 2 * _LONG_RUN * (element.max - element.min + 1)):
+    if is_countable(element) and length >= max(_LONG_ROW, 4 * (element.max - element.min + 1)):
         for index in [()] if whole else np.ndindex(view.shape[:-1]):
             _write_runs(
                 out if whole else _layout.basic_index(rows, index),

@@ -10,15 +10,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from packedarray_kernels.core.device import View
+from packedarray_kernels.core.element import BOOL
 from packedarray_kernels.core.layout import Region
-from packedarray_kernels.core.views import is_dense
+from packedarray_kernels.core.views import along, is_dense
 
 from .. import _layout
 from .._devices import allocate
 from .._planning import blocks, transfer
 from .._planning.blocks import Grid
-from .._planning.operands import Array, as_array, check_outs, checked_choice, part, require_writeable
-from . import elementwise, indexing, scatter, selection
+from .._planning.operands import Array, as_array, as_typed, check_outs, checked_choice, part, require_writeable
+from . import elementwise, indexing, manipulation, scatter, selection
 from .manipulation import as_numbers, ravel
 from .selection import as_indices, check_indices, is_mask
 
@@ -65,6 +66,21 @@ def take(view: View, indices: object, axis: Any = None, out: Any = None, mode: s
     return out
 
 
+def compress(condition: object, a: object, axis: Any = None, out: Any = None, *, flatten: bool = False) -> Any:
+    """An ordinary array, as NumPy's function gives. With ``flatten`` the condition may have any shape."""
+    mask = as_typed(condition)
+    if not isinstance(a, View) or not a.shape or out is not None or (len(mask.shape) != 1 and not flatten):
+        return NotImplemented
+    blocks.require_host("compress", a)
+    mask = mask if is_mask(mask) else transfer.pack(mask, BOOL) if isinstance(mask, View) else mask.astype(np.bool_)
+    if axis is None and mask.size == a.size:
+        shaped = manipulation.reshape(mask, a.shape) if isinstance(mask, View) else mask.reshape(a.shape)
+        return transfer.unpack(indexing.get(a, shaped))
+    if axis is None or flatten or mask.size > a.shape[axis := normalize_axis_index(axis, len(a.shape))]:
+        return NotImplemented
+    return transfer.unpack(indexing.get(along(a, axis, 0, mask.size), (*[slice(None)] * axis, mask)))
+
+
 def put(view: View, ind: object, v: object, mode: str = "raise") -> None:
     require_writeable(view)
     index, mode, source = transfer.apart_from(view, as_indices(ind)), _checked_mode(mode), as_array(v)
@@ -85,15 +101,11 @@ def put(view: View, ind: object, v: object, mode: str = "raise") -> None:
     values, done = transfer.checked_values(view, stored, source.shape, "raise"), 0
     for region, numbers in _index_blocks(view, index, view.size, mode, index.size):
         chosen = values
-        if not isinstance(values, int):
+        if not isinstance(values, int) and cyclic:
             turns = np.arange(done, done + numbers.size).reshape(numbers.shape) % source.size
-            chosen = (
-                part(values, region)
-                if not cyclic
-                else indexing.take_along(values, turns, 0)
-                if isinstance(values, View)
-                else values[turns, ...]
-            )
+            chosen = indexing.take_along(values, turns, 0) if isinstance(values, View) else values[turns, ...]
+        elif not isinstance(values, int):
+            chosen = part(values, region)
         if len(view.shape) == 1 or is_dense(view):
             indexing.put(view if len(view.shape) == 1 else ravel(view), (numbers, ...), chosen)
         else:

@@ -29,6 +29,9 @@ READ_ONLY_VIEWS = {
     "repeated": lambda a: np.broadcast_to(a[:9001, None], (9001, 3)),
     "column along rows": lambda a: np.broadcast_to(a[:31, None], (31, 1001)),
     "column along short rows": lambda a: np.broadcast_to(a[:301, None], (301, 45)),
+    "columns by a mask": lambda a: a.reshape(-1, 1152)[1:, np.arange(1152) % 7 % 3 > 0],
+    "columns out of order": lambda a: a.reshape(-1, 1152)[:, np.r_[:900, 5, -1]],
+    "interleaved": lambda a: np.stack([a[1:], a[:-1], a[:0:-1]], -1),
     "windows": lambda a: sliding_window_view(a[:9001], 3),
 }
 
@@ -39,7 +42,7 @@ def test_reading(dtype, layout, rng):
     held = Embedded(random_values(rng, dtype, SIZE), dtype, layout, rng)
     for name, view in (VIEWS | READ_ONLY_VIEWS).items():
         ours, theirs = view(held.array), view(held.values)
-        assert np.array_equal(ours.copy().unpack(), theirs), name
+        assert np.array_equal(ours.copy(), theirs), name
         assert np.array_equal(ours.sum(-1), theirs.sum(-1)), name
 
 

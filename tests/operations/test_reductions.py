@@ -138,3 +138,12 @@ def test_columns_past_every_tile_strip_and_band(dtype, shape, rng):
             assert_same(reduce(a, axis), reduce(values, axis))
     assert_same(a[::-1].argmin(0), values[::-1].argmin(0))
     assert_same(a.T.sum(-1, np.int8), values.T.sum(-1, np.int8))
+
+
+@pytest.mark.parametrize("shape", [(300_000,), (2, 150_000), (30_000, 10)])
+def test_an_ordered_reduction_under_a_mask(shape, rng):
+    values, mask = random_values(rng, pk.int4, shape), rng.random(shape) < 0.5
+    for axis in range(len(shape)):
+        assert_same(
+            *(np.subtract.reduce(x, axis, where=mask, initial=3) for x in (pk.asarray(values, pk.int4), values))
+        )

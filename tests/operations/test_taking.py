@@ -18,3 +18,17 @@ def test_put_and_copyto():
     assert_packed(a[::-1], plain, pk.int4)
     with pytest.raises(TypeError):
         np.copyto(a, 0.5)
+
+
+def test_compress_and_extract_give_ordinary_arrays(rng):
+    values = rng.integers(-8, 8, (5, 40), np.int8)
+    a = pk.asarray(values, pk.int4)
+    with pk.errstate(unpack="raise"):
+        pairs = [
+            (np.compress(x[0, :30], x, 1), np.compress([0, 1, 1], x, 0), np.extract(x > 2, x.T)) for x in (a, values)
+        ]
+    for ours, theirs in zip(*pairs, strict=True):
+        assert type(ours) is np.ndarray
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    with pytest.raises(IndexError):
+        np.compress([1] * 6, a, 0)

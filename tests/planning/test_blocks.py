@@ -49,6 +49,13 @@ CALLS = {
     "array_equal": lambda a, x: np.array_equal(a, x),
     "hamming": lambda a, x: pk.hamming(a, x),
     "lookup": lambda a, x: pk.lookup(np.arange(16, dtype=np.int8), a.T),
+    "median": lambda a, x: np.median(a, axis=0),
+    "percentiles of short rows": lambda a, x: np.percentile(a.reshape(-1, 32)[: 1 << 18], [5, 95], axis=1),
+    "ptp": lambda a, x: np.ptp(a, axis=0),
+    "histogram": lambda a, x: np.histogram(a, 5),
+    "isin": lambda a, x: np.isin(a, range(12)),
+    "diff": lambda a, x: np.diff(a, 2, axis=0),
+    "compress": lambda a, x: np.compress(np.arange(SIDE) % 2, a, axis=1),
     "matmul": lambda a, x: np.ones((20, SIDE)) @ a,
 }
 

@@ -55,7 +55,7 @@ def bind_fold(
         return cast(np.asarray(~combined & position_mask) if position_mask else combined)[()]
 
     as_scalar: Callable[[int], Any] = (np.False_, np.True_).__getitem__ if dtype.kind == "b" else dtype.type
-    defaults = {
+    defaults: dict[str, Any] = {
         "step": function_address(fold_step, *step),
         "axes": -1 if axes is None else axes,
         "leader": arrays[0],

@@ -32,14 +32,17 @@ _GENERAL: list[tuple[Emitter, *tuple[Hashable, ...]]] = [
     (reading.read_each, True),
     (reading.copy_bits,),
     (writing.write_dense,),
-    (writing.write_words,),
+    (reading.read_kept,),
+    *((writing.write_words, masked, sparse) for masked in (False, True) for sparse in (False, True)),
 ]
 _BY_WIDTH: list[tuple[Emitter, *tuple[Hashable, ...]]] = [
     (writing.write_each, False),
     (writing.write_each, True),
     (read_tile,),
 ]
-_DENSE, _REPEATED, _WINDOWS, _STEPPED, _INDEXED, _COPY_BITS, _WRITE_DENSE, _WRITE_WORDS = range(len(_GENERAL))
+_DENSE, _REPEATED, _WINDOWS, _STEPPED, _INDEXED, _COPY_BITS, _WRITE_DENSE, _KEPT, _WRITE_WORDS, *_ = range(
+    len(_GENERAL)
+)
 _WRITE_STEPPED, _WRITE_INDEXED, _TILE, _COUNT = range(len(_GENERAL), len(_GENERAL) + 4 * _WIDTHS, _WIDTHS)
 
 ADDRESSES = np.zeros(_COUNT, np.int64)
@@ -74,11 +77,15 @@ class Movers:
         b, bits, stride, code = self.b, walk.bits, walk.axis(0).stride, self.b.variable(0)
         with b.when((size >= LEAST_FOR_PATTERNS) & (walk.ndim.ne(1) | stride.ne(bits))):
             code.value = pattern_code(walk, by_rows)
+        kept = b.variable(b.constant(0, 1))
         close = (stride > bits) & (stride + bits <= reading.WINDOW_BITS) & int(b.moves_bits)
         number = stride.eq(0).select(bits.like(_REPEATED), close.select(bits.like(_WINDOWS), _STEPPED))
         number = (
             walk.axis(0).index_step.ne(0).select(bits.like(_INDEXED), stride.eq(bits).select(bits.like(_DENSE), number))
         )
+        with b.when(number.eq(_INDEXED) & (size >= LEAST_FOR_PATTERNS) & int(b.moves_bits)):
+            kept.value = reading.mark_kept(walk, size)
+        number = kept.value.select(bits.like(_KEPT), number)
         with b.either(code.value.eq(0)) as (general, patterned):
             with general:
                 walk.mover = self._address(number)
@@ -97,7 +104,8 @@ class Movers:
         bits, stride = walk.bits, walk.axis(0).stride
         whole_bytes = (bits & bits - 1).eq(0) & ((bits | stride | walk.start) & 7).eq(0)
         close = (stride >= bits) & (stride <= 64) & (~whole_bytes | stride.eq(bits))
+        by_words = masked.resize(64) * 2 + (stride >= bits * 2).resize(64) + _WRITE_WORDS
         number = (stride.eq(bits) & ~masked).select(
-            bits.like(_WRITE_DENSE), close.select(bits.like(_WRITE_WORDS), bits + _WRITE_STEPPED)
+            bits.like(_WRITE_DENSE), close.select(by_words, bits + _WRITE_STEPPED)
         )
         walk.mover = self._address(walk.axis(0).index_step.ne(0).select(bits + _WRITE_INDEXED, number))

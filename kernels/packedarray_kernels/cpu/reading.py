@@ -15,6 +15,8 @@ from .walks import Walk
 
 WINDOW_BITS = 57  # What is left of eight bytes, when the first may start at its last bit.
 _COPY_LANES = 4
+_LONGEST_MARKED_BITS = 1 << 21  # The marks for a row are on the stack.
+_LEAST_MARKED_ROWS = 4  # Marking takes about as long as reading two rows by their indices.
 
 
 def ones(count: Value) -> Value:
@@ -215,5 +217,49 @@ def read_each(
                 found = load(first_bit + moved_by(cursor.value) if indexed else cursor.value)
                 word.value, cursor.value = word.value >> (bits & 63) | found << 64 - bits, cursor.value + step
             out.append(word.value >> 64 - wanted * bits, wanted * bits)
+
+    return _each_row(walk, buffer, start, count, pitch, emit)
+
+
+def mark_kept(walk: Walk, size: Value) -> Value:
+    """If every row keeps the same many elements, in their order, mark their bits at ``kept``. Gives whether it did."""
+    b, bits, count, indices = walk.b, walk.bits, walk.axis(0).length, walk.b.pointer(walk.indices)
+    row_bits, suits = walk.index_limit * bits, b.variable(walk.index_stride.eq(bits))
+    suits.value &= (row_bits <= _LONGEST_MARKED_BITS) & (row_bits <= count * 64) & (count * _LEAST_MARKED_ROWS <= size)
+    with b.loop(1, walk.ndim) as axis:
+        suits.value &= walk.axis(axis).index_step.eq(0)
+    with b.when(suits.value):
+        marks, last, k = b.stack((row_bits >> 3) + 24), b.variable(-1), b.variable(0)
+        with b.loop(0, (row_bits >> 6) + 2) as word:
+            marks[word] = 0
+        with b.repeat_while(lambda: suits.value & (k.value < count)):
+            index = indices[k.value]
+            suits.value, bit = (index > last.value) & (index < walk.index_limit), index * bits
+            with b.when(suits.value):
+                marks[bit >> 6] |= ones(bits) << (bit & 63)
+                marks[(bit >> 6) + 1] |= spilled(ones(bits), bit & 63)
+            last.value, k.value = index, k.value + 1
+        walk.kept = marks.address
+    return suits.value
+
+
+def read_kept(b: VectorBuilder, operand: Pointer, buffer: Pointer, start: Value, count: Value, pitch: Value) -> Value:
+    """For rows that `mark_kept` has marked. One instruction picks all that a word has of them."""
+    walk = Walk(operand)
+    bits, marks, moved_by = walk.bits, walk.kept * 8, walk.index_reader()
+    row_bits = walk.index_limit * bits
+
+    def emit(out: _Appender, row: Value, first_index: Value, length: Value) -> None:
+        bit, left = b.variable(moved_by(first_index)), b.variable(length * bits)
+        with b.repeat_while(lambda: (left.value > 0) & (bit.value < row_bits)):
+            wanted = (row_bits - bit.value).minimum(64)
+            mask = read_bits(b, marks + bit.value, wanted)
+            picked, found = b.extract_bits(read_bits(b, row + bit.value, wanted), mask), b.count_ones(mask)
+            with b.either(found > left.value) as (too_many, enough):
+                with too_many:
+                    out.append(picked & ones(left.value), left.value)
+                with enough:
+                    out.append(picked, found)
+            bit.value, left.value = bit.value + 64, left.value - found
 
     return _each_row(walk, buffer, start, count, pitch, emit)

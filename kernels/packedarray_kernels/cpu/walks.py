@@ -49,7 +49,7 @@ class Walk(Record):
 
     start, bits, low, high, writeable, ndim = Slot(), Slot(), Slot(), Slot(), Slot(), Slot()
     indices, index_limit, index_stride = Slot(), Slot(), Slot()
-    mover, tiler, copy_bits, private = Slot(), Slot(), Slot(), Slot()
+    mover, tiler, copy_bits, kept, private = Slot(), Slot(), Slot(), Slot(), Slot()
 
     # Indices can put their axes into a view's. The merged axes have a list of their own, and may gain two.
     _GIVEN_AXES, _MERGED_AXES = 2 * MAX_AXES, MAX_AXES + 2

@@ -6,7 +6,10 @@ that also holds other elements takes one compare-and-swap, and none if it would 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from llvmlite import ir
 
@@ -15,30 +18,45 @@ from .reading import copy_words, ones, read_bits, spaced_mask, spilled, word_at
 from .vectors import Pointer, VectorBuilder
 from .walks import Walk
 
+Committer: TypeAlias = Callable[[Value, Sequence[Value], Sequence[Value]], None]
+
 _AHEAD = 24  # Atomics wait for memory one at a time, so elements are fetched this far ahead.
 
 
-def _committer(walk: Walk, start: Value, count: Value, unit_bits: int = 64) -> Callable[[Value, Value, Value], None]:
-    """What replaces the bits under a mask, in the aligned unit that starts at a bit."""
-    b = walk.b
-    low, high = b.variable(0), b.variable(0)
-    with b.when(walk.private.ne(0)):  # Only the first and last units can then be another thread's too.
-        low.value, high.value = walk.locate(start).bit, walk.locate(start + count - 1).bit - unit_bits
+def _side_by_side(words: Sequence[Value]) -> Value:
+    return words[0] if len(words) == 1 else words[0].resize(128) | words[1].resize(128) << 64
 
-    def commit(bit: Value, mask: Value, bits: Value) -> None:
+
+def _committer(walk: Walk, start: Value, count: Value, unit_bits: int = 64) -> Committer:
+    """What replaces the bits under some masks, one for each word of the aligned unit that starts at a bit."""
+    b = walk.b
+    low, width = b.variable(0), b.variable(0)
+    with b.when(walk.private.ne(0)):  # Only the first and last units can then be another thread's too.
+        low.value = walk.locate(start).bit + 1
+        width.value = (walk.locate(start + count - 1).bit - unit_bits - low.value).maximum(0)
+
+    def commit(bit: Value, masks: Sequence[Value], values: Sequence[Value]) -> None:
         at = b.pointer(bit >> 3)
-        old = b.variable(at.load(unit_bits))
-        with b.either(mask.eq(-1) | (bit > low.value) & (bit <= high.value)) as (owned, shared):
+        old = [at[k] for k in range(len(masks))]
+        changes = [(word ^ value) & mask for word, value, mask in zip(old, values, masks, strict=True)]
+        with b.either((bit - low.value).less(width.value, signed=False)) as (owned, shared):
             with owned:
-                at.store(old.value & ~mask | bits & mask)
-            with shared, b.repeat_while(lambda: ((old.value ^ bits) & mask).ne(0)):
-                new, typed = (
-                    old.value & ~mask | bits & mask,
+                for k, change in enumerate(changes):
+                    at[k] = old[k] ^ change
+            with shared, b.when(functools.reduce(operator.or_, changes).ne(0)):
+                mask, bits, typed = (
+                    _side_by_side(masks),
+                    _side_by_side(values),
                     b.ir.bitcast(at.handle, ir.IntType(unit_bits).as_pointer()),
                 )
-                outcome = b.ir.cmpxchg(typed, old.value.handle, new.handle, "monotonic", "monotonic")
-                found, swapped = (b.wrap(b.ir.extract_value(outcome, k)) for k in (0, 1))
-                old.value = swapped.select(new, found)
+                seen, pending = b.variable(_side_by_side(old)), b.variable(b.constant(1, 1))
+                with b.repeat_while(lambda: pending.value):
+                    new = seen.value & ~mask | bits & mask
+                    outcome = b.ir.cmpxchg(typed, seen.value.handle, new.handle, "monotonic", "monotonic")
+                    seen.value, pending.value = (
+                        b.wrap(b.ir.extract_value(outcome, 0)),
+                        ~b.wrap(b.ir.extract_value(outcome, 1)),
+                    )
 
     return commit
 
@@ -51,8 +69,11 @@ def write_dense(
     commit, (word, mask, bits) = _committer(walk, start, count), (b.variable(0) for _ in range(3))
 
     def flush() -> None:
-        with b.when(mask.value.ne(0)):
-            commit(word.value, mask.value, bits.value)
+        with b.when(mask.value.ne(0)), b.either(mask.value.eq(-1)) as (owned, shared):
+            with owned:
+                word_at(b, word.value)[0] = bits.value
+            with shared:
+                commit(word.value, [mask.value], [bits.value])
         mask.value = mask.value.like(0)
 
     with walk.rows(start, count) as (first_bit, _, length):
@@ -91,39 +112,53 @@ def _deposited(b: VectorBuilder, bits: Value, mask: Value) -> Value:
 
 
 def write_words(
-    b: VectorBuilder, operand: Pointer, buffer: Pointer, chosen: Pointer, start: Value, count: Value
+    b: VectorBuilder,
+    operand: Pointer,
+    buffer: Pointer,
+    chosen: Pointer,
+    start: Value,
+    count: Value,
+    masked: bool,
+    sparse: bool,
 ) -> None:
-    """For rows whose elements are in order and at most a word apart. Each word's mask is the last one's, shifted."""
-    walk, source, unit_bits = Walk(operand), b.variable(buffer.address * 8), 128 if "+cx16" in b.features else 64
+    """For rows whose elements are in order and at most a word apart. Each word's mask is the last one's, shifted.
+
+    If the row is ``sparse``, gaps take half of it or more, and so one load gives all of a word's bits.
+    """
+    walk, source, unit_bits = Walk(operand), b.variable(0), 128 if "+cx16" in b.features else 64
     bits, stride, commit = walk.bits, walk.axis(0).stride, _committer(walk, start, count, unit_bits)
     pattern, _ = spaced_mask(b, bits, stride, bits.like(63))
-    drift, to_chosen = (b.constant(64, 32) % stride.resize(32)).resize(64), (chosen.address - buffer.address) * 8
+    drift, half_field, phase = (b.constant(64, 32) % stride.resize(32)).resize(64), ones(bits) >> 1, b.variable(0)
+
+    def taken(stream: Pointer, places: Value) -> Value:
+        low, shift = (stream + (source.value >> 3))[0], source.value & 7
+        return _deposited(
+            b, low >> shift if sparse else low >> shift | (stream + (source.value >> 3))[1] << 1 << 63 - shift, places
+        )
+
+    def write(unit: Value, inside: Callable[[Value], Value | int]) -> None:
+        masks, values = [], []
+        for word in (unit + shift for shift in range(0, unit_bits, 64)):
+            # The element before the first that starts in this word may run on into it.
+            places = (pattern << phase.value | half_field >> stride - 1 - phase.value) & inside(word)
+            masks.append(taken(chosen, places) if masked else places)
+            values.append(taken(buffer, places))
+            source.value += b.count_ones(places)
+            phase.value = phase.value - drift + (phase.value < drift).select(stride, 0)
+        commit(unit, masks, values)
 
     def below(bit_count: Value) -> Value:
         return (bit_count > 0).select(ones(bit_count.maximum(1).minimum(64)), 0)
 
     with walk.rows(start, count) as (first, _, length):
-        end = first + (length - 1) * stride + bits
-        phase = b.variable(((first & unit_bits - 1).resize(32) % stride.resize(32)).resize(64))
-        with b.loop(first & -unit_bits, end, unit_bits) as unit:
-            masks, values = [], []
-            for word in (unit + shift for shift in range(0, unit_bits, 64)):
-                # The element before the first that starts in this word may run on into it.
-                places = b.variable(pattern << phase.value | ones(bits) >> 1 >> stride - phase.value - 1)
-                with b.when((word < first) | (word + 64 > end)):
-                    places.value &= below(end - word) & ~below(first - word)
-                mask = b.variable(places.value)
-                with b.when(chosen.address.ne(0)):
-                    mask.value = _deposited(b, read_bits(b, source.value + to_chosen, bits.like(64)), places.value)
-                masks.append(mask.value)
-                values.append(_deposited(b, read_bits(b, source.value, bits.like(64)), places.value))
-                source.value += b.count_ones(places.value)
-                phase.value = phase.value - drift + (phase.value < drift).select(stride, 0)
-            commit(unit, _side_by_side(masks), _side_by_side(values))
-
-
-def _side_by_side(words: list[Value]) -> Value:
-    return words[0] if len(words) == 1 else words[0].resize(128) | words[1].resize(128) << 64
+        end, unit = first + (length - 1) * stride + bits, b.variable(first & -unit_bits)
+        phase.value = ((first & unit_bits - 1).resize(32) % stride.resize(32)).resize(64)
+        with b.repeat_while(lambda: unit.value < end):
+            write(unit.value, lambda word: below(end - word) & ~below(first - word))
+            unit.value += unit_bits
+            with b.repeat_while(lambda: unit.value < end - unit_bits):
+                write(unit.value, lambda word: -1)
+                unit.value += unit_bits
 
 
 def write_each(
@@ -146,12 +181,10 @@ def write_each(
 
     def shared(bit: Value, value: Value) -> None:
         shift = bit & 63
-        # Most stores of a sieve or a mask change nothing, and this test is all that they cost.
-        with b.when(((word_at(b, bit)[0] >> shift ^ value) & mask).ne(0)):
-            commit(bit & -64, mask << shift, value << shift)
+        commit(bit & -64, [mask << shift], [value << shift])
         if bits > 1:
             with b.when(shift > 64 - bits):
-                commit((bit & -64) + 64, spilled(mask, shift), spilled(value, shift))
+                commit((bit & -64) + 64, [spilled(mask, shift)], [spilled(value, shift)])
 
     with walk.rows(start, count) as (first_bit, first_index, length):
         cursor, last = b.variable(first_index if indexed else first_bit), first_index + (length - 1) * step

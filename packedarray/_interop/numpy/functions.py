@@ -24,10 +24,13 @@ from ..._dtypes import DType, as_result_type
 from ..._operations import (
     conversion,
     counting,
+    differences,
     elementwise,
     manipulation,
+    order_statistics,
     reductions,
     searching,
+    sets,
     sorting,
     statistics,
     taking,
@@ -304,6 +307,15 @@ TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     np.argwhere: _argwhere,
     np.array_equal: counting.array_equal,
     np.bincount: _bincount,
+    np.compress: taking.compress,
+    np.diff: differences.diff,
+    np.extract: lambda condition, arr: taking.compress(condition, arr, flatten=True),
+    np.histogram: sets.histogram,
+    np.isin: sets.isin,
+    np.median: order_statistics.median,
+    np.percentile: partial(order_statistics.quantile, np.percentile),
+    np.ptp: order_statistics.peak_to_peak,
+    np.quantile: partial(order_statistics.quantile, np.quantile),
     np.count_nonzero: reductions.count_nonzero,
     np.cumprod: partial(reductions.accumulate, np.multiply),
     np.cumsum: partial(reductions.accumulate, np.add),
@@ -333,14 +345,14 @@ TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
 TABLE |= {
     getattr(np, f"nan{name}"): TABLE[getattr(np, name)]
     for name in ("argmax", "argmin", "cumprod", "cumsum", "max", "mean", "min", "prod", "std", "sum", "var")
-}
+} | {np.nanmedian: TABLE[np.median], np.nanpercentile: TABLE[np.percentile], np.nanquantile: TABLE[np.quantile]}
 
 
 # The other entries need their first argument to be a packed one.
 _ANY_ARGUMENT = frozenset({
     np.append, np.array_equal, np.atleast_1d, np.atleast_2d, np.atleast_3d, np.broadcast_arrays, np.can_cast, np.clip,
-    np.column_stack, np.concatenate, np.copyto, np.dot, np.dstack, np.hstack, np.may_share_memory, np.result_type,
-    np.shares_memory, np.stack, np.vstack, np.where,
+    np.column_stack, np.compress, np.concatenate, np.copyto, np.dot, np.dstack, np.extract, np.hstack, np.isin,
+    np.may_share_memory, np.result_type, np.shares_memory, np.stack, np.vstack, np.where,
 })  # fmt: skip
 
 

@@ -1,0 +1,59 @@
+"""`numpy.diff`, in one pass over shifted views. As in NumPy, the result wraps at the unpacked type."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from packedarray_kernels.core import expression
+from packedarray_kernels.core.device import Form, View
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.programs import Plan, Store
+from packedarray_kernels.core.views import along
+
+from .._planning import blocks
+from .._planning.cache import compiled, plan
+from .._planning.operands import element_of_kind
+from .reductions import NOTHING
+
+_HIGHEST_ORDER = 8  # The expression grows with its square.
+
+
+def _differencing(form: Form, order: int, element: Element, target: Any) -> Plan | None:
+    blocks.require_host("diff", form.device)
+    terms = [expression.array(slot, form.element) for slot in range(order + 1)]
+    name = "logical_xor" if element.boolean else "subtract"
+    while len(terms) > 1:
+        terms = [expression.apply(name, later, earlier) for earlier, later in itertools.pairwise(terms)]
+    return compiled(form.device, Store(expression.convert(terms[0], element), target))
+
+
+def diff(view: View, n: Any = 1, axis: Any = -1, prepend: Any = NOTHING, append: Any = NOTHING) -> Any:
+    if not view.shape or not 0 < (n := operator.index(n)) <= _HIGHEST_ORDER:
+        return NotImplemented
+    axis = normalize_axis_index(axis, len(view.shape))
+    if (count := view.shape[axis] - n) <= 0:
+        return NotImplemented
+    shifted = [along(view, axis, k, k + count) for k in range(n + 1)]
+    if prepend is NOTHING and append is NOTHING:
+        kernel = plan(_differencing, view.form, n, view.form.element.unpacked, "ordinary")
+        return kernel(tuple(shifted)) if kernel else NotImplemented
+    # NumPy works out the two ends, and with them the type, from just enough elements.
+    ends = {"prepend": blocks.values_of(prepend), "append": blocks.values_of(append)}
+    first, last = (blocks.values_of(along(view, axis, start, start + n)) for start in (0, count))
+    outer = np.diff(np.concatenate([first, last], axis), n, axis, **ends)
+    head = 0 if prepend is NOTHING else np.shape(ends["prepend"])[axis] if np.ndim(ends["prepend"]) else 1
+    element = element_of_kind(outer.dtype)
+    # Floats would round at each order, where the kernel rounds once.
+    exact = element and (element.kind != "f" or (element.bits == 64 and type(outer) is np.ndarray))
+    if not (kernel := plan(_differencing, view.form, n, element, "given") if exact else None):
+        return NotImplemented
+    result = np.empty((*outer.shape[:axis], outer.shape[axis] - n + count, *outer.shape[axis + 1 :]), outer.dtype)
+    before, middle, after = np.split(result, [head, head + count], axis)
+    before[...], _, after[...] = np.split(outer, [head, head + n], axis)
+    kernel((*shifted, middle))
+    return result

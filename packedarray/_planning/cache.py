@@ -47,7 +47,8 @@ def common_device(*kinds: Kind) -> Device:
     """The device of the views among some operands."""
     devices = {kind.device for kind in kinds if isinstance(kind, Form)} or {CPU}
     if len(devices) > 1:
-        raise TypeError("the operands are on different devices: move one with to_device")
+        names = " and ".join(sorted(f"'{device.name}'" for device in devices))
+        raise TypeError(f"the operands are on different devices, {names}: move one with to_device")
     return devices.pop()
 
 
@@ -63,7 +64,8 @@ def compiled(device: Device, program: Program | None, refused: Refused = _unexpe
 
 
 def no_kernel(what: str, device: Device) -> NoReturn:
-    raise TypeError(f"{what} has no {device.name.upper()} kernel: move the array with to_device('cpu') first")
+    kind = device.name.partition(":")[0].upper()
+    raise TypeError(f"{what} has no {kind} kernel: move the array with to_device('cpu') first")
 
 
 def required(what: str, device: Device, program: Program, refused: Refused = _unexpected) -> Plan:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar, get_args
 
 import numpy as np
@@ -13,6 +13,7 @@ from packedarray_kernels.core.device import Device, Form, View
 from packedarray_kernels.core.element import Element, Overflow
 from packedarray_kernels.core.expression import Expression
 from packedarray_kernels.core.layout import Region, Shape
+from packedarray_kernels.core.programs import Operands, Plan
 
 from .._devices import is_device_array, view_of
 from .._dtypes import numpy_dtype
@@ -106,10 +107,8 @@ def as_typed(x: object) -> Array:
     """An operand of arithmetic as an array, even if it is a Python scalar."""
     if isinstance(x, Holder):
         return x._view
-    if type(x) is np.ndarray or isinstance(x := adopt(x), View):
+    if type(x) is np.ndarray or isinstance(x := adopt_in_place(x), View):
         return x
-    if is_device_array(x):
-        raise TypeError("no kernel mixes packed and ordinary device arrays: pack it with pk.asarray, or use to_device")
     return np.asarray(x)
 
 
@@ -120,6 +119,7 @@ def as_operand(x: Any) -> Array | Weak:
 def as_mask(where: object) -> Array | None:
     if where is True:
         return None
+    where = view_of(where) if is_device_array(where) else where
     mask = where if isinstance(where, View | np.ndarray) else np.asarray(where, np.bool_)
     if dtype_of(mask).kind != "b":
         raise TypeError(f"Cannot cast array data from {dtype_of(mask)!r} to dtype('bool') according to the rule 'safe'")
@@ -132,6 +132,23 @@ def check_outs(*outs: object) -> None:
             require_writeable(out)
         elif out is not None:
             raise TypeError(f"out must be a PackedArray or a NumPy array, not {type(out).__name__}")
+
+
+def with_device_outs(run: Plan, kinds: Sequence[Kind], slots: Iterable[int]) -> Plan:
+    """A plan that also takes ordinary device arrays as the outputs in these slots, and gives them back as they came."""
+    unknown = [k for k in slots if k < len(kinds) and isinstance(kinds[k], type) and kinds[k] is not type(None)]
+    if not unknown:
+        return run
+
+    def adopting(operands: Operands) -> Any:
+        outs = {k: view_of(operands[k]) for k in unknown if is_device_array(operands[k])}
+        result, given = run(tuple(outs.get(k, x) for k, x in enumerate(operands))), {id(outs[k]): k for k in outs}
+        results = [
+            operands[given[id(x)]] if id(x) in given else x for x in (result if type(result) is tuple else [result])
+        ]
+        return tuple(results) if type(result) is tuple else results[0]
+
+    return adopting
 
 
 def dtype_of(array: Array) -> np.dtype[Any]:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels.core import expression, views
+from packedarray_kernels.core import expression, float_expression, views
 from packedarray_kernels.core.device import Device, Form, Ordinary, View
-from packedarray_kernels.core.element import Element, Overflow
+from packedarray_kernels.core.element import BOOL, Element, Overflow
 from packedarray_kernels.core.expression import Expression
 from packedarray_kernels.core.layout import WORD_BITS, Region, Shape
 from packedarray_kernels.core.programs import Operands, Plan, Refusal, Store
@@ -17,7 +17,7 @@ from packedarray_kernels.core.views import bit_span, is_dense, may_overlap, same
 
 from .._devices import CPU, allocate, device_of, is_device_array, view_of
 from .._dtypes import numpy_dtype
-from . import blocks, dispatch
+from . import blocks, dispatch, faults
 from .blocks import Grid, Scratch
 from .cache import Kind, common_device, compiled, kind_of, no_kernel, plan
 from .operands import (
@@ -31,7 +31,7 @@ from .operands import (
     part,
     require_writeable,
 )
-from .values import check_values, fit_block, fit_cost, fit_number
+from .values import check_values, extremes, fit_block, fit_cost, fit_number
 
 _Array = TypeVar("_Array", bound=Array)
 
@@ -101,7 +101,11 @@ def assignment_program(source: Kind, target: Kind, overflow: Overflow, mask: Kin
     if value is None or (mask is not None and where is None):
         return None
     if where and value.can_fault:
-        chosen = expression.apply("where", where, value.arguments[0], expression.constant(0))
+        given, zero = value.arguments[0], expression.constant(0)
+        if given.element.kind == "f":
+            chosen = float_expression.apply("where", given.element, where, given, zero)
+        else:
+            chosen = expression.apply("where", where, given, zero)
         value = expression.convert(chosen, value.element, overflow)
     program = Store(value, "given", where)
     return program if device.supports(program) else None
@@ -121,6 +125,11 @@ def assignment(overflow: Overflow, source: Kind, *others: Kind) -> Plan:
         require_writeable(into)
         if reason is Refusal.SCALAR and mask is None:
             return again(fit_number(values, element, overflow), into)
+        if mask is not None and not device.is_host and reason is Refusal.SCALAR:
+            return brought_over(operands)
+        if mask is not None and not device.is_host and reason is Refusal.FAULT:
+            assert program
+            faults.raise_fault(program.value, operands, device)
         if reason in (Refusal.SCALAR, Refusal.FAULT):
             return by_blocks(operands)
         sources = [x if isinstance(x, int | np.integer) else broadcast(x, into.shape) for x in operands[:-1]]
@@ -143,10 +152,35 @@ def assignment(overflow: Overflow, source: Kind, *others: Kind) -> Plan:
             return again(as_stored(array.reshape(()) if array.size == 1 else array, element, overflow, device), *rest)
         return again(array, *rest)
 
+    def brought_over(operands: Operands) -> Any:
+        """A masked write to a device, whose mask or values are on the host."""
+        values, where, into = operands
+        assert element
+        require_writeable(into)
+        if 0 in into.shape:
+            return into
+        if not isinstance(where, View):
+            broadcast(where, into.shape)
+            return again(values, views.broadcast(to_device(pack(distinct(where), BOOL), device), where.shape), into)
+        array = as_array(values)
+        if isinstance(array, np.ndarray):
+            broadcast(array, into.shape)
+            try:
+                return again(as_stored(array, element, overflow, device), where, into)
+            except (OverflowError, ValueError):  # A bad value counts only where the mask is true.
+                if array.size == 1 and not extremes(broadcast(where, into.shape))[1]:
+                    return into
+                if array.size == 1 or array.dtype.kind not in "iuf":
+                    raise
+            array = view_of(device.upload(array))
+        return again(array, where, into)
+
     if program := assignment_program(source, target, overflow, mask):
         return device.compile(program, refused)
-    if not device.is_host and (mask is not None or isinstance(source, Form)):
-        no_kernel("this conversion" if mask is None else "a masked write", device)
+    if not device.is_host and isinstance(source, Form) and (mask is None or isinstance(mask, Form)):
+        no_kernel("this conversion", device)
+    if not device.is_host and mask is not None:
+        return brought_over
     return converted if isinstance(source, type) or not device.is_host else by_blocks
 
 

@@ -59,4 +59,3 @@ class Foreign:
     def __init__(self, array, **changes):
         self.array = array
         self.__cuda_array_interface__ = array.__cuda_array_interface__ | changes
-        self.shape = self.__cuda_array_interface__["shape"]

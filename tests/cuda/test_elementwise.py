@@ -73,11 +73,10 @@ def test_python_scalars(name):
         check(function, pair)
 
 
-def test_an_ordinary_device_array_is_an_operand_once_it_is_packed():
+def test_an_ordinary_device_array_is_an_operand_packed_or_not():
     pair, other = Pair(pk.int4, LONG), np.arange(LONG, dtype=np.int16) - 600
     assert_holds(pair.packed * pk.asarray(cuda.to_device(other)), pair.expected * other)
-    with pytest.raises(TypeError, match=r"pk\.asarray"):
-        pair.packed * cuda.to_device(other)
+    assert_holds(pair.packed * cuda.to_device(other), pair.expected * other)
 
 
 @pytest.mark.parametrize("view", [np.s_[5:-3], np.s_[1::2]], ids=["dense", "stepped"])

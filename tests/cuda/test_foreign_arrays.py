@@ -96,14 +96,6 @@ def test_a_read_only_array_is_not_written():
     assert_holds(array, [1] * 4)
 
 
-def test_an_array_on_another_gpu_is_refused(driver, monkeypatch):
-    array = cuda.device_array(4, np.int8)
-    monkeypatch.setattr(driver, "device_count", 2)
-    monkeypatch.setattr(driver, "device_of_memory", 1)
-    with pytest.raises(ValueError, match="on GPU 1 cannot be used while GPU 0 is current"):
-        pk.asarray(array, pk.int4)
-
-
 def test_no_data_passes_through_the_host(driver):
     array, out = cuda.to_device(random_values(pk.int4, LONG)), cuda.device_array(LONG, np.int8)
     driver.activity.calls.clear()

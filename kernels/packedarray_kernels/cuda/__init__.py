@@ -3,8 +3,19 @@
 Importing it raises ImportError if numba-cuda is missing, and does not need a GPU.
 """
 
-from .device import DEVICE
+from .device import DEVICE, current_device, numbered_device, view_of
+from .memory import share_bytes
 from .runtime import accept_argument, require
 from .thread import DeviceMemory, StoreMemory
 
-__all__ = ["DEVICE", "DeviceMemory", "StoreMemory", "accept_argument", "require"]
+__all__ = [
+    "DEVICE",
+    "DeviceMemory",
+    "StoreMemory",
+    "accept_argument",
+    "current_device",
+    "numbered_device",
+    "require",
+    "share_bytes",
+    "view_of",
+]

@@ -1,59 +1,135 @@
-"""CUDA as a `Device`."""
+"""Each GPU as a `Device`."""
 
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..core.device import Device, Ordinary, View
+from ..core.element import Element
 from ..core.evaluation import fits_machine
-from ..core.layout import WORD_BITS
+from ..core.expression import convert
+from ..core.layout import WORD_BITS, Shape
 from ..core.operations import POSITIONS
-from ..core.programs import Atomic, Find, Gather, Plan, Program, Reduce, Refused, Scatter, Store
-from . import indexing, masks, memory, plans, runtime, single
+from ..core.programs import Atomic, Find, Gather, Operands, Plan, Program, Reduce, Refused, Scatter, Store
+from . import arrays, indexing, masks, memory, plans, runtime, single, updates
+from .gpu import Gpu, numbered_gpu
+from .steps import Formula, formula_of
+
+
+class GpuName(str):
+    """The first GPU's name is "cuda", which also asks for the current one. This remembers which it came from."""
+
+    __slots__ = ("number",)
+    number: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
 
 
 class Cuda(Device):
-    name, is_host = "cuda", False
+    is_host = False
 
-    allocate_ordinary = staticmethod(memory.empty)
-    address = staticmethod(memory.address)
-    upload = staticmethod(memory.upload)
     download = staticmethod(memory.download)
     read_words = staticmethod(memory.read_words)
-    synchronize = staticmethod(runtime.synchronize)
-    describe = staticmethod(runtime.device_name)
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.name = name = GpuName(f"cuda:{number}" if number else "cuda")
+        self.number = name.number = number
+
+    @functools.cached_property
+    def gpu(self) -> Gpu:
+        return numbered_gpu(self.number)
 
     def allocate(self, bit_count: int, zeroed: bool) -> Ordinary:
-        return memory.zeros((-(-bit_count // WORD_BITS),), np.uint32, skip=0 if zeroed else bit_count // WORD_BITS)
+        word_count, filled = -(-bit_count // WORD_BITS), 0 if zeroed else bit_count // WORD_BITS
+        return memory.zeros(self.gpu, (word_count,), memory.WORD, skip=filled)
+
+    def allocate_ordinary(self, shape: Shape, dtype: np.dtype[Any]) -> Ordinary:
+        return arrays.empty(self.gpu, shape, np.dtype(dtype))
 
     def view_of(self, array: Ordinary) -> View:
-        return memory.view_of(self, array)
+        return view_of(array)
+
+    def address(self, array: Ordinary) -> int:
+        return int(array.pointer)
+
+    def upload(self, array: NDArray[Any]) -> Ordinary:
+        return memory.upload(self.gpu, array)
+
+    def synchronize(self) -> None:
+        self.gpu.wait(for_all_streams=True)
+
+    def describe(self) -> str:
+        return self.gpu.description
 
     def supports(self, program: Program) -> bool:
         match program:
-            case Store(value, target, None, axis):
-                return fits_machine(value) and (axis is None or target == "given" or value.name == "array")
+            case Store(value, target, where, axis):
+                suits = axis is None or (where is None and (target == "given" or value.name == "array"))
+                return suits and fits_machine(value) and (where is None or fits_machine(where))
             case Reduce(name, value):
-                suits = value.element.kind != "f" or name in ("minimum", "maximum")
-                return fits_machine(value) and suits and name not in POSITIONS
+                if value.element.kind == "f":
+                    suits = name in ("minimum", "maximum") or (name == "add" and value.element.bits >= WORD_BITS)
+                else:
+                    suits = name not in POSITIONS or value.exact.bits < 64
+                return suits and fits_machine(value)
             case Find(element):
                 return element.kind != "f"
-        return isinstance(program, Gather | Atomic) or (isinstance(program, Scatter) and program.operation is None)
+        return isinstance(program, Gather | Scatter | Atomic)
 
     def compile(self, program: Program, refused: Refused) -> Plan:
+        gpu = self.gpu
         match program:
             case Store() | Reduce():
-                return plans.checked(self, program, refused)
+                return plans.checked(self, gpu, program, refused)
             case Find():
-                return lambda operands: masks.find(*operands)
-            case Gather() | Scatter():
-                how = program.mode if isinstance(program, Scatter) else None
-                return lambda operands: indexing.transfer(operands[0], operands[1], operands[2], how)
+                return lambda operands: masks.find(gpu, *operands)
+            case Gather():
+                return lambda operands: indexing.gather(gpu, *operands)
+            case Scatter() if program.operation or program.step:
+                return lambda operands: updates.run(gpu, program, *operands)
+            case Scatter():
+                return functools.partial(_scatter, gpu, program)
             case Atomic():
-                return functools.partial(single.step, program)
+                return functools.partial(single.step, gpu, program)
         raise TypeError(f"device 'cuda' has no kernel for {program}")
 
 
-DEVICE = Cuda()
+def _scatter(gpu: Gpu, program: Scatter, operands: Operands) -> None:
+    array, indices, values = operands
+    if array.element.boolean and not isinstance(values, View):
+        values = bool(values)
+    formula = _wrapping(values.element if isinstance(values, View) else None, array.element)
+    indexing.scatter(gpu, array, indices, formula, (values,), program.mode)
+
+
+@functools.cache
+def _wrapping(source: Element | None, target: Element) -> Formula:
+    return formula_of(convert(indexing.values_leaf(source), target))
+
+
+DEVICE = Cuda(0)
+_DEVICES = {0: DEVICE}
+
+
+def numbered_device(number: int) -> Cuda:
+    if number not in _DEVICES:
+        numbered_gpu(number)  # This refuses one that does not exist.
+        _DEVICES.setdefault(number, Cuda(number))
+    return _DEVICES[number]
+
+
+def current_device() -> Cuda:
+    return numbered_device(runtime.current_number())
+
+
+def view_of(array: Ordinary) -> View:
+    """The elements of any library's device array, in place, on the GPU that has them."""
+    data = arrays.borrow(array)
+    form = numbered_device(data.gpu.number).form(Element(data.dtype.kind, 8 * data.dtype.itemsize), packed=False)
+    return View(data, form, data.shape, tuple([8 * stride for stride in data.strides]), 0, not data.read_only)

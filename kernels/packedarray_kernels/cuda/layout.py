@@ -3,25 +3,26 @@
 A *group* is a fixed number of neighbouring elements of a row. Where rows are dense, a thread takes a group at
 a time with wide accesses. The ends of those rows, and all other layouts, are taken element by element.
 
-Which kernels a call needs depends on no address or length, so that choice is remembered. The rest is arithmetic.
+A plan depends on an address only through its place within 16 bytes, so plans are remembered by `Footprint`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from ..core.device import View
 from ..core.element import Element
 from ..core.layout import WORD_BITS, Placement, Shape, placement
-from ..core.views import broadcast
 from .launch import remembered
-from .memory import address
 
 VECTOR_BITS = 128
-# For fewer elements than this, one launch of the general kernel is quicker than three launches.
+# Fewer elements than this are not worth compiling a second kind of code for.
 _FEWEST_FOR_GROUPS = 1024
+
+# An array's shape and strides, and its offset from the 16-byte boundary before it. A scalar has None.
+Footprint: TypeAlias = tuple[Shape, Shape, int] | None
 
 
 class KernelOperand(NamedTuple):
@@ -42,6 +43,7 @@ class Traversal(NamedTuple):
     ndim: int
     group: int
     operands: tuple[KernelOperand, ...]
+    gapped: bool = False
 
 
 class JointAxis(NamedTuple):
@@ -55,12 +57,17 @@ class Geometry(NamedTuple):
 
     An operand starts at its offset from an *origin*: the address, in bits, of a 16-byte boundary.
     A constant has its value for an origin.
+
+    A ``gap`` is a column, and how many columns are skipped there. ``jumps`` has, for each operand, a number of bits by
+    whose multiples an index may move it.
     """
 
     elements: tuple[Element, ...]
     constants: tuple[bool, ...]
     offsets: Shape
     axes: tuple[JointAxis, ...]
+    gap: tuple[int, ...] = ()
+    jumps: Shape = ()
 
     @property
     def shape(self) -> Shape:
@@ -74,7 +81,7 @@ class Geometry(NamedTuple):
     @property
     def arguments(self) -> list[int]:
         """What `operands.Cursor` reads."""
-        return [*self.offsets, *(number for axis in self.axes for number in (axis.length, *axis.strides))]
+        return [*self.offsets, *(number for axis in self.axes for number in (axis.length, *axis.strides)), *self.gap]
 
     def simplified(self, kept: int = 0) -> Geometry:
         """Reverse, sort and merge the axes after the first ``kept``, to follow the first operand."""
@@ -91,7 +98,7 @@ class Geometry(NamedTuple):
         return self._replace(axes=self._merged(self.axes[:count]) + self.axes[count:])
 
     def split(self, group: int, *, writes: bool) -> list[tuple[Traversal, Geometry]]:
-        """The groups in the middle of each row, and the elements before and after them.
+        """The groups in the middle of each row, if there are any, and then any elements before and after them.
 
         If the kernel ``writes`` the first operand, its groups are whole words.
         """
@@ -99,17 +106,44 @@ class Geometry(NamedTuple):
         count = (length - head - least_tail) // group
         if middle is None or count <= 0 or math.prod(self.shape) < _FEWEST_FOR_GROUPS:
             return [(ends, self)]
-        stop = head + count * group
-        parts = [(middle, head, count), (ends, 0, head), (ends, stop, length - stop)]
-        return [(walk, self._columns(start, steps, walk.group)) for walk, start, steps in parts if steps]
+        parts = [(middle, self._columns(head, count, group))]
+        if rest := length - count * group:
+            parts.append((ends._replace(gapped=True), self._columns(0, rest, 1)._replace(gap=(head, count * group))))
+        return parts
+
+    def in_shifting_groups(self) -> tuple[Traversal, int] | None:
+        """For dense rows that start at different places in a word: groups of the first operand's whole words.
+
+        It also gives how many elements must follow the last group of a row.
+        """
+        target, *sources = phases = self._phases()
+        bits, group = target.element.bits, period(target.element.bits)
+        reaches_boundaries = math.gcd(target.offset, target.row_bits) % math.gcd(bits, WORD_BITS) == 0
+        is_dense = target.step and all(phase.step in (0, phase.element.bits) for phase in phases)
+        is_long = self.axes[-1].length >= 2 * group > 2 and math.prod(self.shape) >= _FEWEST_FOR_GROUPS
+        if not (reaches_boundaries and is_dense and is_long):
+            return None
+        anywhere = (phase._replace(row_bits=math.gcd(phase.row_bits, phase.step)) for phase in sources)
+        whole_words = KernelOperand(target.element, "straddling", False, False, 1)
+        walk = Traversal(len(self.axes), group, (whole_words, *(phase.operand(group) for phase in anywhere)))
+        return walk, _least_tail(walk)
+
+    def in_groups_from_start(self, group: int) -> tuple[Traversal | None, int]:
+        """Groups from the first element on, if there is one dense row, and how many elements must follow the last."""
+        phases = self._phases()
+        if len(self.axes) > 1 or any(phase.step != phase.element.bits for phase in phases):
+            return None, 0
+        walk = Traversal(1, group, tuple(phase.operand(group) for phase in phases))
+        return walk, _least_tail(walk)
 
     def _cut(self, group: int, writes: bool) -> _Cut:
+        return _cut(self._phases(), len(self.axes), group, writes)
+
+    def _phases(self) -> tuple[_Phase, ...]:
         *outer, inner = (axis.strides for axis in self.axes)
         offsets = [offset % VECTOR_BITS for offset in self.offsets]
-        rows = map(math.gcd, [VECTOR_BITS] * len(inner), *outer)
-        return _cut(
-            tuple(map(_Phase, self.elements, self.constants, offsets, rows, inner)), len(self.axes), group, writes
-        )
+        rows = map(math.gcd, [VECTOR_BITS] * len(inner), self.jumps or [0] * len(inner), *outer)
+        return tuple(map(_Phase, self.elements, self.constants, offsets, rows, inner))
 
     def _columns(self, start: int, count: int, group: int) -> Geometry:
         *outer, inner = self.axes
@@ -172,29 +206,50 @@ def _cut(phases: tuple[_Phase, ...], ndim: int, group: int, writes: bool) -> _Cu
     if group == 1 or (head is None and writes) or any(phase.step not in (0, phase.element.bits) for phase in phases):
         return _Cut(ends)
     middle = Traversal(ndim, group, tuple(phase.operand(group, head or 0) for phase in phases))
+    return _Cut(ends, middle, head or 0, _least_tail(middle))
+
+
+def _least_tail(walk: Traversal) -> int:
     # An unaligned group is read up to 3 bytes past its end, and another library's array may end within a word.
-    unaligned = {o.element.bits for o in middle.operands if not o.uniform and not o.vector_words}
-    return _Cut(ends, middle, head or 0, 3 if 8 in unaligned else 2 if 16 in unaligned else 0)
+    unaligned = {o.element.bits for o in walk.operands if not o.uniform and not o.vector_words}
+    return 3 if 8 in unaligned else 2 if 16 in unaligned else 0
 
 
 def first_bit(view: View) -> int:
     """The address, in bits, of the element whose indices are all zero."""
-    return 8 * address(view.data) + view.offset
+    position: int = 8 * view.data.pointer + view.offset
+    return position
 
 
-def describe(shape: Shape, elements: Sequence[Element], sources: Sequence[View | int]) -> tuple[Geometry, list[int]]:
-    """The geometry of operands that are broadcast to a shape and read as these elements, and their origins."""
-    rows, origins = [], []
+def as_origin(number: int) -> int:
+    """The low 64 bits of an integer, Python's or NumPy's, as a signed number."""
+    return (int(number) + (1 << 63) & (1 << 64) - 1) - (1 << 63)
+
+
+def footprints(sources: Iterable[Any]) -> tuple[tuple[Footprint, ...], list[int]]:
+    """What a plan depends on, and the origins that each call gives it."""
+    found: list[Footprint] = []
+    origins = []
     for source in sources:
         if isinstance(source, View):
-            position = first_bit(source)
+            position = 8 * source.data.pointer + source.offset
+            found.append((source.shape, source.strides, position % VECTOR_BITS))
             origins.append(position & -VECTOR_BITS)
-            rows.append((False, position % VECTOR_BITS, *broadcast(source, shape).strides))
         else:
-            origins.append(source)
-            rows.append((True, 0, *(0,) * len(shape)))
+            found.append(None)
+            origins.append(as_origin(source))
+    return tuple(found), origins
+
+
+def describe(shape: Shape, elements: Sequence[Element], sources: Sequence[Footprint]) -> Geometry:
+    """The geometry of operands that are broadcast to a shape and read as these elements."""
+    rows = []
+    for source in sources:
+        lengths, strides, offset = source or ((), (), 0)
+        kept = [stride if length > 1 else 0 for length, stride in zip(lengths, strides, strict=True)]
+        rows.append((source is None, offset, *(0,) * (len(shape) - len(kept)), *kept))
     constants, offsets, *by_axis = zip(*rows, strict=True)
-    return Geometry(tuple(elements), constants, offsets, tuple(map(JointAxis, shape, by_axis))), origins
+    return Geometry(tuple(elements), constants, offsets, tuple(map(JointAxis, shape, by_axis)))
 
 
 def period(bits: int, boundary: int = WORD_BITS) -> int:

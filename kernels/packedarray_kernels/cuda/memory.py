@@ -1,7 +1,4 @@
-"""Device memory: allocation, copies, and views of other libraries' arrays.
-
-The ``data`` of a device view is any object with ``__cuda_array_interface__``.
-"""
+"""Filling device memory, copying it to and from the host, and sharing other libraries' bytes."""
 
 from __future__ import annotations
 
@@ -9,55 +6,42 @@ import math
 from typing import Any
 
 import numpy as np
-from cuda.bindings.driver import CUpointer_attribute
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from ..core.device import Device, Ordinary, View
-from ..core.element import Element
-from ..core.layout import WORD_BITS, Shape, dense_strides
+from ..core.device import Ordinary, View
+from ..core.layout import WORD_BITS, Shape, dense_strides, merge_axes
 from ..core.views import bit_span
-from .runtime import STREAM, allocate, current_gpu, driver, require
-from .streams import in_turn
+from .arrays import DeviceArray, as_words, borrow, empty
+from .gpu import STREAM, Gpu
+from .runtime import driver
+from .streams import Turn
 
-_KERNEL_TYPES = {"b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"}
-# For a larger upload, waiting for the device is cheaper than making a copy on the host.
-_MOST_BYTES_COPIED = 1 << 16
+# isort: split
+from cuda.bindings import driver as api
 
-
-def address(array: Ordinary) -> int:
-    """The address of the byte that a view's offset counts from."""
-    return int(array.__cuda_array_interface__["data"][0])
-
-
-def empty(shape: Shape, dtype: DTypeLike) -> Ordinary:
-    require()
-    dtype = np.dtype(dtype)
-    # A whole number of words, so that every word that covers an element can be read.
-    word_count = max(1, -(-math.prod(shape) * dtype.itemsize // 4))
-    return allocate(shape, dense_strides(shape, dtype.itemsize), dtype, 4 * word_count)
+WORD = np.dtype(np.uint32)
+_MEMORY_TYPE = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
 
 
-def zeros(shape: Shape, dtype: DTypeLike, *, skip: int = 0) -> Ordinary:
+def zeros(gpu: Gpu, shape: Shape, dtype: np.dtype[Any], *, skip: int = 0) -> DeviceArray:
     """The first ``skip`` elements are left as `empty` leaves them."""
-    array = empty(shape, dtype)
-    if skip < array.size:
-        start = skip * array.dtype.itemsize
-        with in_turn():
-            driver.cuMemsetD8Async(address(array) + start, 0, array.nbytes - start, STREAM)
+    array = empty(gpu, shape, dtype)
+    if count := math.prod(shape) - skip:
+        with Turn(gpu):
+            driver.cuMemsetD8Async(array.pointer + skip * dtype.itemsize, 0, count * dtype.itemsize, STREAM)
     return array
 
 
-def upload(array: NDArray[Any]) -> Ordinary:
-    # The driver has read pageable memory by the time that the call returns, but not page-locked memory.
-    # Only a copy is sure to be pageable.
-    small = array.nbytes <= _MOST_BYTES_COPIED
-    host = np.array(array, array.dtype.newbyteorder("="), order="C", copy=small or None)
-    array = empty(host.shape, host.dtype)
+def upload(gpu: Gpu, values: NDArray[Any]) -> DeviceArray:
+    host = np.asarray(values, values.dtype.newbyteorder("="), order="C")
+    array = empty(gpu, host.shape, host.dtype)
     if host.size:
-        with in_turn():
-            driver.cuMemcpyHtoDAsync(address(array), host.ctypes.data, host.nbytes, STREAM)
-        if not small:
-            driver.cuStreamSynchronize(STREAM)
+        with Turn(gpu):
+            driver.cuMemcpyHtoDAsync(array.pointer, host.ctypes.data, host.nbytes, STREAM)
+            status, _ = api.cuPointerGetAttribute(_MEMORY_TYPE, host.ctypes.data)
+        # The driver reads memory that it knows, page-locked or managed, only later. Any other it has read by now.
+        if status == api.CUresult.CUDA_SUCCESS:
+            gpu.wait()
     return array
 
 
@@ -65,63 +49,44 @@ def read_words(view: View) -> tuple[NDArray[np.uint32], int]:
     """The words that cover a view, and its bit offset in them."""
     if view.size == 0:
         return np.empty(0, np.uint32), 0
-    base = 8 * address(view.data)
+    base = 8 * view.data.pointer
     first_bit, end_bit = (base + bit for bit in bit_span(view))
     first_word = first_bit // WORD_BITS
     words = np.zeros(-(-end_bit // WORD_BITS) - first_word, np.uint32)
     # Another library's allocation may end in the middle of a word.
-    _copy_to_host(words.view(np.uint8)[: -(-end_bit // 8) - 4 * first_word], 4 * first_word, view)
+    _copy_to_host(words.view(np.uint8)[: -(-end_bit // 8) - 4 * first_word], view.data.gpu, 4 * first_word, view)
     return words, base + view.offset - first_word * WORD_BITS
 
 
-def download(array: Ordinary) -> NDArray[Any]:
+def download(array: DeviceArray) -> NDArray[Any]:
     """A copy of an array that `empty` made."""
     host = np.empty(array.shape, array.dtype)
     if host.size:
-        _copy_to_host(host, address(array))
+        _copy_to_host(host, array.gpu, array.pointer)
     return host
 
 
-def _copy_to_host(host: NDArray[Any], pointer: int, *views: View) -> None:
-    with in_turn(*views):
+def _copy_to_host(host: NDArray[Any], gpu: Gpu, pointer: int, *views: View) -> None:
+    with Turn(gpu, views):
         driver.cuMemcpyDtoHAsync(host.ctypes.data, pointer, host.nbytes, STREAM)
-    driver.cuStreamSynchronize(STREAM)
+    gpu.wait()
 
 
-def view_of(device: Device, array: Ordinary) -> View:
-    """The elements of anything with ``__cuda_array_interface__``, in place."""
-    require()
-    interface = array.__cuda_array_interface__
-    dtype, shape = _dtype_of(interface["typestr"]), tuple(map(int, interface["shape"]))
-    strides = interface.get("strides") or dense_strides(shape, dtype.itemsize)
-    pointer, read_only = interface["data"]
-    if interface.get("mask") is not None:
-        raise TypeError("a masked device array cannot be used: fill its masked elements first")
-    if math.gcd(pointer, *strides) % dtype.itemsize:
-        raise ValueError(
-            f"a device array of {dtype} at {pointer:#x} with strides {tuple(strides)} is not aligned to "
-            f"{dtype.itemsize} bytes: copy it first"
-        )
-    if pointer and driver.get_device_count() > 1:
-        _check_device(pointer)
-    form = device.form(Element(dtype.kind, 8 * dtype.itemsize), packed=False)
-    return View(array, form, shape, tuple(8 * int(stride) for stride in strides), 0, not read_only)
-
-
-def _dtype_of(typestr: str) -> np.dtype[Any]:
-    if typestr[1:] not in _KERNEL_TYPES or not np.dtype(typestr).isnative:
-        # The interface has no names for bfloat16 and its kin, which come as void or as floats of one byte.
-        raise TypeError(
-            f"a device array of {typestr} cannot be used: kernels take native bools, integers, float16, float32 "
-            "and float64, so convert to one of those"
-        )
-    return np.dtype(typestr)
-
-
-def _check_device(pointer: int) -> None:
-    home = driver.cuPointerGetAttribute(CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pointer)
-    if home != (current := current_gpu().number):
-        raise ValueError(
-            f"an array on GPU {home} cannot be used while GPU {current} is current: "
-            f"copy it there, or call numba.cuda.select_device({home}) first"
-        )
+def share_bytes(buffer: Ordinary) -> tuple[DeviceArray, int, int]:
+    """The aligned words that hold a contiguous device array, the bit in them where it starts, and its bytes."""
+    array = borrow(buffer)
+    start, itemsize = array.pointer, array.dtype.itemsize
+    byte_count = math.prod(array.shape) * itemsize
+    dense = dense_strides(array.shape, itemsize)
+    if byte_count and merge_axes(array.shape, array.strides) != merge_axes(array.shape, dense):
+        raise ValueError("the device array is not C-contiguous, so its memory cannot be shared: copy it first")
+    lead, end = start % 4 if byte_count else 0, start + byte_count
+    if byte_count and end % 4:
+        with Turn(array.gpu):
+            base, size = driver.cuMemGetAddressRange(start)
+        if end + -end % 4 > int(base) + size:
+            raise ValueError(
+                f"kernels use whole 32-bit words, but the allocation of these {byte_count} bytes ends inside one: "
+                "pad it to a multiple of 4 bytes"
+            )
+    return as_words(array, start - lead, -(-(lead + byte_count) // 4)), 8 * lead, byte_count

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 from ..core import emulation
 from ..core.builder import Value
 from ..core.layout import WORD_BITS, StoreMode
@@ -25,6 +28,7 @@ class Cursor:
         for _ in range(walk.ndim):
             self.shape.append(thread.argument())
             self.strides.append(read_for_each_operand())
+        self._gap = (thread.argument(), thread.argument()) if walk.gapped else None
 
     def locate(self, index: Value, axes: slice = slice(None), starts: list[Value] | None = None) -> list[Value]:
         """Each operand's position, ``index`` steps in C order over ``axes`` from ``starts``."""
@@ -34,6 +38,8 @@ class Cursor:
             # The index is in range, so the first axis needs no division.
             outer = index.like(0) if axis == chosen[0] else index // self.shape[axis]
             steps = index - outer * self.shape[axis]
+            if self._gap and axis == len(self.shape) - 1:
+                steps += (steps >= self._gap[0]).select(self._gap[1], 0)
             positions = [at + steps * stride for at, stride in zip(positions, self.strides[axis], strict=True)]
             index = outer
         return positions
@@ -54,7 +60,7 @@ def write_word(thread: Thread, index: Value, mask: Value, bits: Value, how: Stor
     """As `emulation.write_bits`, but a word that is replaced whole needs no atomics."""
     with thread.when(mask.eq(-1)):
         thread.memory().store(index, bits)
-    with thread.when(mask.ne(-1)):
+    with thread.when(mask.ne(-1) & mask.ne(0)):
         emulation.write_bits(thread.memory(), index, mask, bits, how)
 
 
@@ -82,7 +88,18 @@ def load_values(thread: Thread, operand: KernelOperand, position: Value, count: 
     return fields.split(load_group(thread, operand, position, count), operand.element, count)
 
 
-def store_group(thread: Thread, operand: KernelOperand, position: Value, words: list[Value]) -> None:
+def store_group(
+    thread: Thread, operand: KernelOperand, position: Value, words: list[Value], masks: list[Value] | None = None
+) -> None:
+    """With ``masks``, only the bits that are set in those."""
+    if masks:
+        every_bit = functools.reduce(operator.and_, masks).eq(-1)
+        with thread.when(every_bit):
+            store_group(thread, operand, position, words)
+        with thread.when(~every_bit):
+            for k, (word, mask) in enumerate(zip(words, masks, strict=True)):
+                write_word(thread, position // WORD_BITS + k, mask, word & mask)
+        return
     width = operand.vector_words
     for k in range(0, len(words), width):
         thread.store_words(position // WORD_BITS + k, words[k : k + width])

@@ -1,25 +1,37 @@
-"""Plans that store or reduce an expression: they check each call's operands, then launch."""
+"""Plans that store or reduce an expression: they check each call's operands, then launch.
+
+A plan waits for the device at most once, and only if a kernel must check something or the result is a scalar.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from ..core import views
 from ..core.device import Device, Ordinary, View
 from ..core.element import INDEX, Element
-from ..core.expression import apply, array, constant, convert
+from ..core.expression import apply, array, constant, convert, scalar
 from ..core.layout import MAX_BITS, Shape, dense_strides
+from ..core.operations import POSITIONS
 from ..core.programs import Operands, Plan, Reduce, Refusal, Refused, Store
 from . import elementwise, folds, indexing
-from .steps import Formula, formula_of
+from .fold_steps import position_bits
+from .gpu import Gpu
+from .memory import download
+from .steps import FaultFlags, Formula, formula_of
 
 # An index, or its complement if it is negative. Either is below the length exactly if the index is in range.
-_REACH = formula_of(apply("bitwise_xor", array(0, INDEX), apply("right_shift", array(0, INDEX), constant(63))))
+_REACH = apply("bitwise_xor", array(0, INDEX), apply("right_shift", array(0, INDEX), constant(63)))
+# On indices and a length, this faults if any is out of range: -1 is no uint1.
+_IN_RANGE = formula_of(
+    convert(apply("negative", apply("greater_equal", _REACH, scalar(1, INDEX))), Element("u", 1), "raise")
+)
 
 
 class _Refusing(Exception):
@@ -31,14 +43,18 @@ def _require(condition: bool, refusal: Refusal) -> None:
         raise _Refusing(refusal)
 
 
-def checked(device: Device, program: Store | Reduce, refused: Refused) -> Plan:
+def checked(device: Device, gpu: Gpu, program: Store | Reduce, refused: Refused) -> Plan:
     if isinstance(program, Reduce):
-        run: Plan = functools.partial(_reduce, device, program, formula_of(program.value))
-    elif program.axis is None:
-        element = program.value.element.unpacked if program.target == "ordinary" else program.value.element
-        run = functools.partial(_store, device, program.target, formula_of(convert(program.value, element)))
+        run: Plan = functools.partial(_Call(device, gpu, formula_of(program.value)).reduce, program)
     else:
-        run = functools.partial(_put if program.target == "given" else _take, device, program, program.axis)
+        is_new, element = program.target != "given", program.value.element
+        root = convert(program.value, element.unpacked if program.target == "ordinary" else element)
+        formula = formula_of(root, program.where, indexed=is_new and program.axis is not None)
+        call = _Call(device, gpu, formula, packed=program.target != "ordinary")
+        if program.axis is None:
+            run = call.make if is_new else call.store
+        else:
+            run = functools.partial(call.take if is_new else call.put, program.axis)
 
     def plan(operands: Operands) -> object:
         try:
@@ -50,92 +66,121 @@ def checked(device: Device, program: Store | Reduce, refused: Refused) -> Plan:
     return plan
 
 
-def _joint_shape(formula: Formula, operands: Operands, *others: Shape) -> Shape:
-    shapes = [*others, *(operands[leaf.slot].shape for leaf in formula.leaves if leaf.name == "array")]
-    by_axis = [{*lengths} - {1} for lengths in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)]
-    _require(all(len(lengths) < 2 for lengths in by_axis), Refusal.SHAPE)
-    return tuple(max(lengths, default=1) for lengths in by_axis[::-1])
+def _meet(a: View, b: View) -> bool:
+    ours_and_apart = a.data.allocation and b.data.allocation and a.data.allocation is not b.data.allocation
+    return not ours_and_apart and views.may_overlap(a, b)
 
 
-def _check_scalars(formula: Formula, operands: Operands) -> None:
-    scalars = (leaf for leaf in formula.leaves if leaf.name == "scalar")
-    _require(all(leaf.low <= int(operands[leaf.slot]) <= leaf.high for leaf in scalars), Refusal.SCALAR)
+def _are_same(a: View, b: View) -> bool:
+    """As `views.same_elements`, though one array of another library's may have been borrowed twice."""
+    starts = [8 * view.data.pointer + view.offset for view in (a, b)]
+    alike = (a.element.bits, a.shape, a.strides, starts[0]) == (b.element.bits, b.shape, b.strides, starts[1])
+    return alike and not views.may_repeat(a)
 
 
-def _check_target(formula: Formula, operands: Operands, target: View, shape: Shape, others: Sequence[object]) -> None:
-    """``shape`` is that of the elements written, and ``others`` are the operands that must lie apart from them."""
-    _require(_joint_shape(formula, operands, shape) == shape and math.prod(shape) < MAX_BITS, Refusal.SHAPE)
-    _require(target.writeable, Refusal.READ_ONLY)
-    _check_scalars(formula, operands)
-    _require(not any(isinstance(other, View) and views.may_overlap(other, target) for other in others), Refusal.OVERLAP)
+class _Call:
+    """The ways to run one formula."""
 
+    def __init__(self, device: Device, gpu: Gpu, formula: Formula, packed: bool = True) -> None:
+        self._device, self._gpu, self._formula = device, gpu, formula
+        self._form = device.form(formula.root.element, packed)
+        self._scalars = [(leaf.slot, leaf.low, leaf.high) for leaf in formula.leaves if leaf.name == "scalar"]
 
-def _new(device: Device, shape: Shape, element: Element, packed: bool) -> View:
-    _require((bit_count := math.prod(shape) * element.bits) < MAX_BITS, Refusal.SHAPE)
-    if packed:
-        words = device.allocate(bit_count, False)
-    else:
-        words = device.allocate_ordinary(shape, np.dtype(f"{element.kind}{element.bits // 8}"))
-    return View(words, device.form(element, packed), shape, dense_strides(shape, element.bits))
+    def make(self, operands: Operands) -> View | Ordinary:
+        target = self._new(self._joint_shape(operands))
+        self._check_scalars(operands)
+        flags = FaultFlags(self._gpu) if self._formula.can_fault and 0 not in target.shape else None
+        elementwise.run(self._gpu, self._formula, operands, target, flags.address() if flags else None)
+        _require(not (flags and flags.read()[0]), Refusal.FAULT)
+        return target if self._form.packed else target.data
 
+    def store(self, operands: Operands) -> View:
+        formula, target = self._formula, operands[-1]
+        self._check_target(operands, target, target.shape, [operands[slot] for slot in formula.tables])
+        for slot in formula.arrays:
+            # A source may be the target itself, because the thread that writes an element is the one that reads it.
+            source = operands[slot]
+            is_safe = not views.may_repeat(target) if source is target else not _meet(source, target)
+            _require(is_safe or _are_same(source, target), Refusal.OVERLAP)
+        if formula.can_fault and 0 not in target.shape:
+            flags = FaultFlags(self._gpu)
+            elementwise.check(self._gpu, formula, operands, self._joint_shape(operands), flags.address())
+            _require(not flags.read()[0], Refusal.FAULT)
+        elementwise.run(self._gpu, formula, operands, target)
+        result: View = target
+        return result
 
-def _store(device: Device, kind: str, formula: Formula, operands: Operands) -> View | Ordinary:
-    if kind != "given":
-        target = _new(device, _joint_shape(formula, operands), formula.root.element, kind == "packed")
-        _check_scalars(formula, operands)
-        _require(elementwise.run(formula, operands, target, checks=formula.can_fault), Refusal.FAULT)
-        return target if kind == "packed" else target.data
-    target = operands[-1]
-    # A source may be the target itself, because the thread that writes an element is the one that reads it.
-    arrays = (operands[leaf.slot] for leaf in formula.leaves if leaf.name == "array")
-    others = [source for source in arrays if not views.same_elements(source, target)]
-    _check_target(formula, operands, target, target.shape, [*others, *(operands[slot] for slot in formula.tables)])
-    if formula.can_fault:
-        _require(elementwise.run(formula, operands, target, checks=True, stores=False), Refusal.FAULT)
-    elementwise.run(formula, operands, target)
-    return target
+    def take(self, axis: int, operands: Operands) -> View | Ordinary:
+        """The kernel checks the indices as it goes, as a new target can be thrown away."""
+        source, indices = operands[0], operands[-1]
+        target, length = self._new(indexing.taken_shape(source, indices, axis)), source.shape[axis]
+        if 0 not in indices.shape:
+            _require(length > 0, Refusal.INDEX)
+            flags = FaultFlags(self._gpu)
+            if 0 in target.shape:
+                elementwise.check(self._gpu, _IN_RANGE, (indices, length), indices.shape, flags.address())
+            spread = indexing.spread_along(source, indices, axis)
+            elementwise.run(self._gpu, self._formula, spread, target, flags.address(), (length, source.strides[axis]))
+            _require(not flags.read()[0], Refusal.INDEX)
+        return target if self._form.packed else target.data
 
-
-def _check_indices(indices: View, length: int) -> None:
-    if indices.size:
-        reach = folds.run("maximum", _REACH, (indices,), indices.shape, indices.ndim)
-        _require(reach is not None and int(reach) < length, Refusal.INDEX)
-
-
-def _take(device: Device, program: Store, axis: int, operands: Operands) -> View | Ordinary:
-    source, indices, element = operands[0], operands[-1], program.value.element
-    taken = _new(device, indexing.taken_shape(source, indices, axis), element.unpacked, False)
-    _check_indices(indices, source.shape[axis])
-    indexing.transfer(source.with_element(element), indices, taken, None, axis)
-    if program.target == "ordinary":
-        return taken.data
-    return _store(device, "packed", formula_of(convert(array(0, taken.element), element)), (taken,))
-
-
-def _put(device: Device, program: Store, axis: int, operands: Operands) -> View:
-    target: View = operands[-2]
-    formula, indices = formula_of(program.value), operands[-1]
-    shape = indexing.taken_shape(target, indices, axis)
-    _check_target(formula, operands, target, shape, [*operands[:-2], indices])
-    _check_indices(indices, target.shape[axis])
-    if 0 in shape:
+    def put(self, axis: int, operands: Operands) -> View:
+        gpu, formula, indices = self._gpu, self._formula, operands[-1]
+        target: View = operands[-2]
+        shape = indexing.taken_shape(target, indices, axis)
+        self._check_target(operands, target, shape, [*operands[:-2], indices])
+        if 0 in indices.shape:
+            return target
+        flags = FaultFlags(gpu, 2)
+        elementwise.check(gpu, _IN_RANGE, (indices, target.shape[axis]), indices.shape, flags.address(0))
+        if formula.can_fault and 0 not in shape:
+            elementwise.check(gpu, formula, operands, self._joint_shape(operands), flags.address(1))
+        bad_index, bad_value = flags.read()
+        _require(not bad_index, Refusal.INDEX)
+        _require(not bad_value, Refusal.FAULT)
+        if 0 not in shape:
+            indexing.scatter(gpu, target, indices, formula, operands, "cas", axis)
         return target
-    if formula.copied:
-        values = operands[formula.copied.slot]
-        values = values.with_element(formula.copied.element) if isinstance(values, View) else values
-    else:
-        unpacked = formula_of(convert(formula.root, target.element.unpacked))
-        values = device.view_of(_store(device, "ordinary", unpacked, operands))
-    indexing.transfer(target, indices, values, "cas", axis)
-    return target
 
+    def reduce(self, program: Reduce, operands: Operands) -> Any:
+        shape = self._joint_shape(operands)
+        _require(math.prod(shape) < MAX_BITS, Refusal.SHAPE)
+        self._check_scalars(operands)
+        _require(0 not in shape, Refusal.EMPTY)
+        axes = len(shape) if program.axes is None else program.axes
+        if program.name in POSITIONS:
+            _require(math.prod(shape[len(shape) - axes :]) < 1 << position_bits(program.value), Refusal.LARGE)
+        flags = FaultFlags(self._gpu) if self._formula.can_fault else None
+        flag = flags.address() if flags else None
+        result = folds.run(self._gpu, program.name, self._formula, operands, shape, axes, program.dtype, flag)
+        _require(not (flags and flags.read()[0]), Refusal.FAULT)
+        return result if result.shape else download(result)[()]
 
-def _reduce(device: Device, program: Reduce, formula: Formula, operands: Operands) -> Ordinary:
-    shape = _joint_shape(formula, operands)
-    _require(math.prod(shape) < MAX_BITS, Refusal.SHAPE)
-    _check_scalars(formula, operands)
-    _require(0 not in shape, Refusal.EMPTY)
-    totals = folds.run(program.name, formula, operands, shape, len(shape) if program.axes is None else program.axes)
-    if totals is None:
-        raise _Refusing(Refusal.FAULT)
-    return device.upload(totals.astype(program.dtype)) if totals.ndim else totals.astype(program.dtype)[()]
+    def _joint_shape(self, operands: Operands, *others: Shape) -> Shape:
+        shapes: list[Shape] = [*others, *[operands[slot].shape for slot in self._formula.arrays]]
+        if shapes and shapes.count(shapes[0]) == len(shapes):
+            return shapes[0]
+        by_axis = [{*sizes} - {1} for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)]
+        _require(all(len(lengths) < 2 for lengths in by_axis), Refusal.SHAPE)
+        return tuple(max(lengths, default=1) for lengths in by_axis[::-1])
+
+    def _check_scalars(self, operands: Operands) -> None:
+        for slot, low, high in self._scalars:
+            _require(low <= int(operands[slot]) <= high, Refusal.SCALAR)
+
+    def _check_target(self, operands: Operands, target: View, shape: Shape, others: Iterable[object]) -> None:
+        """``shape`` is that of the elements written, and ``others`` are operands that must lie apart from them."""
+        _require(self._joint_shape(operands, shape) == shape and math.prod(shape) < MAX_BITS, Refusal.SHAPE)
+        _require(target.writeable, Refusal.READ_ONLY)
+        self._check_scalars(operands)
+        for other in others:
+            _require(not (isinstance(other, View) and _meet(other, target)), Refusal.OVERLAP)
+
+    def _new(self, shape: Shape) -> View:
+        form, bits = self._form, self._form.element.bits
+        _require((bit_count := math.prod(shape) * bits) < MAX_BITS, Refusal.SHAPE)
+        if form.packed:
+            data = self._device.allocate(bit_count, False)
+        else:
+            data = self._device.allocate_ordinary(shape, np.dtype(f"{form.element.kind}{bits // 8}"))
+        return View(data, form, shape, (bits,) if len(shape) == 1 else dense_strides(shape, bits))

@@ -7,26 +7,35 @@ import numpy as np
 from ..core.layout import placement
 from ..core.programs import Atomic, Operands
 from ..emit.access import Access
-from .launch import launch
-from .memory import address, download, empty
-from .streams import in_turn
+from .arrays import empty
+from .gpu import Gpu
+from .launch import Launch, Section, remembered
+from .layout import as_origin
+from .memory import download
+from .streams import Turn
 from .thread import DeviceMemory, Thread
 
 
-def step(program: Atomic, operands: Operands) -> int | None:
+def step(gpu: Gpu, program: Atomic, operands: Operands) -> int | None:
     view, position, *numbers = operands
-    position += 8 * address(view.data)
-    access = Access(program.element, placement(program.element.bits, (), (), position))
-    old = None if program.name == "store" else empty((1,), np.int64)
-    with in_turn(view) as gpu:
-        launch(gpu, _atomic, (access, program.name), 1, [], [0 if old is None else address(old), position, *numbers])
-    return None if old is None else int(download(old)[0])
+    position += 8 * view.data.pointer
+    launch = _planned(gpu, Access(program.element, placement(program.element.bits, (), (), position)), program)
+    old = None if program.name == "store" else empty(gpu, (), np.dtype(np.int64))
+    with Turn(gpu, (view,)):
+        launch.start([0 if old is None else old.pointer, *map(as_origin, (position, *numbers))])
+    return None if old is None else int(download(old))
 
 
-def _atomic(thread: Thread, access: Access, name: str) -> None:
-    result, position, *operands = (thread.origin() for _ in range(4 if name == "cas" else 3))
+@remembered
+def _planned(gpu: Gpu, access: Access, program: Atomic) -> Launch:
+    return Launch(gpu, Section(_atomic, (access, program), 1, []))
+
+
+def _atomic(thread: Thread, access: Access, program: Atomic) -> None:
+    result, position, *operands = (thread.origin() for _ in range(4 if program.name == "cas" else 3))
     with thread.when(thread.index.eq(0)):
-        if name == "store":
-            access.store(thread.memory(), position, operands[0])
+        if program.name == "store":
+            access.store(thread.memory(), position, operands[0], program.mode)
         else:
-            thread.memory(64).store(result // 8, access.atomic(DeviceMemory(thread, None), position, name, *operands))
+            old = access.atomic(DeviceMemory(thread, None), position, program.name, *operands)
+            thread.memory(64).store(result // 8, old)

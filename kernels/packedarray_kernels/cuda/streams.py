@@ -3,38 +3,57 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from cuda.bindings.driver import CUevent_flags
+from collections.abc import Iterable
+from typing import Any
 
 from ..core.device import View
-from .runtime import STREAM, Gpu, current_gpu, driver
+from .gpu import STREAM, Gpu
 
 
-@contextmanager
-def in_turn(*operands: object) -> Iterator[Gpu]:
-    """Work queued inside follows what the operands' streams hold now, and precedes what they get later."""
-    gpu = current_gpu()
-    named = [view.data.__cuda_array_interface__.get("stream") for view in operands if isinstance(view, View)]
-    streams = {stream for stream in (*named, *_current_streams()) if stream and stream != STREAM}
-    for stream in streams:
-        _follow(STREAM, stream)
-    yield gpu
-    for stream in streams:
-        _follow(stream, STREAM)
+class Turn:
+    """Work queued inside runs on this GPU, after what the operands' streams hold now and before what they get later.
+
+    Other libraries' arrays are kept until it is done.
+    """
+
+    __slots__ = ("_gpu", "_lenders", "_streams", "_switched")
+
+    def __init__(self, gpu: Gpu, operands: Iterable[object] = ()) -> None:
+        self._gpu = gpu
+        self._lenders = [x.data.lender for x in operands if type(x) is View and x.data.lender is not None]
+
+    def __enter__(self) -> None:
+        gpu = self._gpu
+        self._switched = gpu.enter()
+        try:
+            if gpu.held:
+                gpu.release_finished()
+            self._streams = _other_streams(self._lenders)
+            for stream in self._streams:
+                gpu.follow(STREAM, stream)
+        except BaseException:
+            if self._switched:
+                gpu.leave()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            for stream in self._streams:
+                self._gpu.follow(stream, STREAM)
+            if self._lenders:
+                self._gpu.hold(self._lenders)
+        finally:
+            if self._switched:
+                self._gpu.leave()
 
 
-def _current_streams() -> Iterator[int]:
+def _other_streams(lenders: list[object]) -> set[int]:
+    streams = set[Any]()
+    for lender in lenders:  # An array may name another stream each time that it is asked.
+        streams.add(getattr(lender, "__cuda_array_interface__", {}).get("stream"))
     # A PyTorch tensor names no stream, and either library may be working on memory that it borrowed from us.
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        yield torch.cuda.current_stream().cuda_stream
+        streams.add(torch.cuda.current_stream().cuda_stream)
     if cupy := sys.modules.get("cupy"):
-        yield cupy.cuda.get_current_stream().ptr
-
-
-def _follow(follower: int, leader: int) -> None:
-    event = driver.cuEventCreate(CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
-    driver.cuEventRecord(event, leader)
-    driver.cuStreamWaitEvent(follower, event, 0)
-    driver.cuEventDestroy(event)
+        streams.add(cupy.cuda.get_current_stream().ptr)
+    return {stream for stream in streams if stream and stream != STREAM} if streams else streams

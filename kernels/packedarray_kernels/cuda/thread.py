@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..core.builder import AtomicOp, Value
+from ..core.builder import AtomicOp, FloatOp, Rounding, Value
 from ..emit.llvm import LlvmBuilder, LlvmMemory, integer_type
 
 WARP_SIZE = 32
@@ -40,6 +40,19 @@ class StoreMemory(DeviceMemory):
         self.send(f"{op}.b32", index, operand)
         return self.builder.wrap(ir.Constant(operand.handle.type, ir.Undefined))
 
+    def load_fresh(self, index: Value) -> Value:
+        """A word as other multiprocessors have left it, and not from this one's cache."""
+        address = self.builder.ir.ptrtoint(self.address(index), ir.IntType(64))
+        signature = ir.FunctionType(ir.IntType(32), [address.type])
+        return self.builder.wrap(
+            self.builder.ir.asm(signature, "ld.volatile.global.u32 $0, [$1];", "=r,l,~{memory}", [address], True)
+        )
+
+    def swap_if(self, index: Value, expected: Value, word: Value) -> Value:
+        """One compare-and-swap. Gives the word that was there."""
+        outcome = self.builder.ir.cmpxchg(self.address(index), expected.handle, word.handle, self.ordering, "monotonic")
+        return self.builder.wrap(self.builder.ir.extract_value(outcome, 0))
+
     def send(self, operation: str, index: Value, operand: Value) -> None:
         # The assembler does not turn an unused `atom` into `red` in the relocatable code that Numba asks for.
         arguments = [self.builder.ir.ptrtoint(self.address(index), ir.IntType(64)), operand.handle]
@@ -49,15 +62,21 @@ class StoreMemory(DeviceMemory):
 
 
 class Thread(LlvmBuilder):
-    """Emits the body of a kernel. Every lane of a warp must reach a warp-wide method together."""
+    """Emits a section of a kernel. Every lane of a warp must reach a warp-wide method together.
 
-    def __init__(self, ir_builder: Any, arguments: list[Any], origins: list[Any]) -> None:
+    The first argument is the number of the section's blocks, which follow those of the section that it comes ``after``.
+    """
+
+    def __init__(self, ir_builder: Any, arguments: list[Any], origins: list[Any], after: Thread | None = None) -> None:
         super().__init__(ir_builder)
         self._arguments, self._origins = iter(arguments), iter(origins)
         in_block = self._special_register("tid.x")
         self.lane = in_block % WARP_SIZE
         self.earlier_lanes = (self.lane.like(1) << self.lane) - 1
-        self.index = self._special_register("ctaid.x").resize(64) * BLOCK_SIZE + in_block.resize(64)
+        self._blocks: Value = self.argument().resize(32)
+        self._block: Value = after._block - after._blocks if after else self._special_register("ctaid.x")
+        self.is_in_section = self._block.less(self._blocks, signed=False)
+        self.index = self._block.resize(64) * BLOCK_SIZE + in_block.resize(64)
 
     def argument(self) -> Value:
         """The next of the launch's lengths, strides and offsets."""
@@ -69,7 +88,7 @@ class Thread(LlvmBuilder):
 
     def share_of(self, count: Value) -> AbstractContextManager[Value]:
         """A loop over this thread's share of ``range(count)``. Neighbouring threads get neighbours."""
-        return self.loop(self.index, count, self._special_register("nctaid.x").resize(64) * BLOCK_SIZE)
+        return self.loop(self.index, count, self._blocks.resize(64) * BLOCK_SIZE)
 
     def memory(self, word_bits: int = 32) -> StoreMemory:
         """The whole address space, as an array of words."""
@@ -104,6 +123,24 @@ class Thread(LlvmBuilder):
             return super().from_float(pattern, float_bits, bits)
         single = self.call("llvm.convert.from.fp16.f32", ir.FloatType(), pattern.resize(16).handle)
         return self.wrap(self.ir.fptosi(single, ir.IntType(bits)))
+
+    def fence(self) -> None:
+        """Every thread sees this one's earlier accesses before its later ones."""
+        self.call("llvm.nvvm.membar.gl", ir.VoidType())
+
+    def float_binary(self, op: FloatOp, left: Value, right: Value) -> Value:
+        if op != "fmul":
+            return super().float_binary(op, left, right)
+        # A product with a named rounding is never fused with a sum.
+        return self._on_floats("mul.rn", left, right)
+
+    def float_round(self, op: Rounding, value: Value) -> Value:
+        return self._on_floats("round" if op == "rint" else op, value)  # NVVM's "round" takes ties to even.
+
+    def _on_floats(self, name: str, *values: Value) -> Value:
+        numbers = [self.as_float(value) for value in values]
+        result = self.call(f"llvm.nvvm.{name}.{'f' if values[0].bits == 32 else 'd'}", numbers[0].type, *numbers)
+        return self.wrap(self.ir.bitcast(result, values[0].handle.type))
 
     def count_ones(self, word: Value) -> Value:
         return self.wrap(self.call("llvm.ctpop.i32", word.handle.type, word.handle))

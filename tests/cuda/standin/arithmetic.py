@@ -29,6 +29,14 @@ def truncate(number, low, high):
     return 0 if math.isnan(number) else int(min(max(number, low), high))
 
 
+def divide_floats(a, b):
+    return a / b if b else a * math.copysign(math.inf, b)
+
+
+def round_float(function, number):
+    return math.copysign(function(number), number) if math.isfinite(number) else number
+
+
 def divide(a, b):
     if b == 0:
         raise Fault("division by zero")

@@ -1,4 +1,4 @@
-"""The part of the driver API that numba-cuda and cuda.core use, for one device with one multiprocessor."""
+"""The part of the driver API that numba-cuda and cuda.core use, for two devices with one multiprocessor each."""
 
 import ctypes
 import functools
@@ -13,10 +13,13 @@ from dataclasses import dataclass, field
 from cuda.bindings.driver import CUdevice_attribute, CUpointer_attribute, CUresult
 
 from . import library, ptx, scheduler
-from .memory import Memory
+from .memory import Fault, Memory, device_at
 from .streams import LEGACY, Streams
 
-_CONTEXT = 0x10
+DEVICE_COUNT = 2
+_CONTEXTS = [0x10 * (number + 1) for number in range(DEVICE_COUNT)]
+_POOLS = [context + 0x100 for context in _CONTEXTS]
+_TOTAL_BYTES = 1 << 34
 # Nothing waits for this stream but a synchronisation of the whole context.
 _IDLE_STREAM = 0x20
 _ATTRIBUTES = {
@@ -65,18 +68,31 @@ class Activity:
 
     calls: Counter = field(default_factory=Counter)
     executed: Counter = field(default_factory=Counter)
+    # The bytes that were "allocated", "uploaded" and "downloaded".
+    bytes: Counter = field(default_factory=Counter)
+
+    @property
+    def launches(self):
+        return self.calls["cuLaunchKernelEx"]
+
+    @property
+    def waits(self):
+        return sum(count for name, count in self.calls.items() if name.endswith("Synchronize"))
 
 
 class Driver:
     """Methods with the API's names take its arguments, and return None or an error code."""
 
     def __init__(self):
-        self.memory = Memory()
-        self.streams = Streams()
-        self.streams.create(_IDLE_STREAM, blocking=False)
+        self._memories = [Memory(number) for number in range(DEVICE_COUNT)]
+        self._streams = [Streams() for _ in range(DEVICE_COUNT)]
+        for streams in self._streams:
+            streams.create(_IDLE_STREAM, blocking=False)
+        # The device of each stream and event that has been created.
+        self._homes = {}
+        self._page_locked = {}
         self.random = random.Random(0)
         self.activity = Activity()
-        self.device_count, self.device_of_memory = 1, 0
         self.errors = []
         self.sources = {}
         self._handles = itertools.count(0x1000, 16)
@@ -102,10 +118,24 @@ class Driver:
 
     def finish(self):
         """Run all queued work, and raise the first error since the last call."""
-        self.entry_point("cuCtxSynchronize")()
+        with self._lock:
+            for streams in self._streams:
+                try:
+                    streams.finish()
+                except Exception as error:
+                    self.errors.append(error)
         errors, self.errors = self.errors, []
         if errors:
             raise errors[0]
+
+    def measure(self, function):
+        """What a call does, its queued work included, and its result."""
+        self.finish()
+        self.activity = activity = Activity()
+        result = function()
+        self.finish()
+        self.activity = Activity()
+        return activity, result
 
     def _succeed(self):
         pass
@@ -123,10 +153,13 @@ class Driver:
 
     cuInit = cuDevicePrimaryCtxRelease = cuLibraryUnload = cuStreamDestroy = cuEventDestroy = _succeed
     cuMemPoolSetAttribute = cuThreadExchangeStreamCaptureMode = _succeed
-    cuLibraryLoadData = cuDeviceGetMemPool = cuEventCreate = _create
-    cuDeviceGet = cuKernelGetAttribute = _answer_zero
+    cuLibraryLoadData = _create
+    cuKernelGetAttribute = _answer_zero
 
-    # The device and its one context
+    # The devices, each with one context
+
+    def cuDeviceGet(self, result, number):
+        _put32(result, _int(number))
 
     def cuDriverGetVersion(self, result):
         _put32(result, 13000)
@@ -137,7 +170,7 @@ class Driver:
     cuGetErrorString = cuGetErrorName
 
     def cuDeviceGetCount(self, result):
-        _put32(result, self.device_count)
+        _put32(result, DEVICE_COUNT)
 
     def cuDeviceGetName(self, result):
         ctypes.memmove(result, b"stand-in\0", 9)
@@ -152,8 +185,26 @@ class Driver:
     def _contexts(self):
         return vars(self._thread).setdefault("contexts", [])
 
-    def cuDevicePrimaryCtxRetain(self, result):
-        _put64(result, _CONTEXT)
+    @property
+    def _current(self):
+        if not self._contexts:
+            raise Fault("no context is current")
+        return _CONTEXTS.index(self._contexts[-1])
+
+    @property
+    def memory(self):
+        return self._memories[self._current]
+
+    @property
+    def streams(self):
+        return self._streams[self._current]
+
+    def _require_here(self, *handles):
+        if any(self._homes.get(handle, self._current) != self._current for handle in handles):
+            raise Fault("a stream or event of another context")
+
+    def cuDevicePrimaryCtxRetain(self, result, device):
+        _put64(result, _CONTEXTS[_int(device)])
 
     def cuCtxGetCurrent(self, result):
         _put64(result, self._contexts[-1] if self._contexts else 0)
@@ -168,7 +219,7 @@ class Driver:
         _put64(result, self._contexts.pop())
 
     def cuCtxGetDevice(self, result):
-        return self._answer_zero(result) if self._contexts else CUresult.CUDA_ERROR_INVALID_CONTEXT
+        return _put32(result, self._current) if self._contexts else CUresult.CUDA_ERROR_INVALID_CONTEXT
 
     def cuCtxSynchronize(self):
         self.streams.finish()
@@ -176,10 +227,14 @@ class Driver:
     # Streams and events
 
     def cuStreamCreate(self, result, non_blocking):
-        self.streams.create(self._new_handle(result), blocking=not _int(non_blocking))
+        self._homes[stream := self._new_handle(result)] = self._current
+        self.streams.create(stream, blocking=not _int(non_blocking))
+
+    def cuEventCreate(self, result):
+        self._homes[self._new_handle(result)] = self._current
 
     def cuStreamGetCtx(self, stream, result):
-        _put64(result, _CONTEXT)
+        _put64(result, _CONTEXTS[self._homes.get(stream, self._current)])
 
     def cuStreamIsCapturing(self, stream, result):
         _put32(result, 0)
@@ -188,74 +243,111 @@ class Driver:
         self.streams.finish(self.streams.clock(stream))
 
     def cuEventRecord(self, event, stream):
+        self._require_here(event, stream)
         self._events[event] = self.streams.clock(stream)
 
+    def cuEventQuery(self, event):
+        is_done = self._streams[self._homes[event]].has_reached(self._events[event])
+        return None if is_done else CUresult.CUDA_ERROR_NOT_READY
+
     def cuEventSynchronize(self, event):
-        self.streams.finish(self._events[event])
+        self._streams[self._homes[event]].finish(self._events[event])
 
     def cuEventElapsedTime(self, result):
         ctypes.c_float.from_address(result).value = math.nan  # Emulation has no timings to give.
 
     def cuStreamWaitEvent(self, stream, event):
+        self._require_here(event, stream)
         self.streams.wait(stream, self._events[event])
 
     def _submit(self, stream, job):
         if not self._contexts:
             return CUresult.CUDA_ERROR_INVALID_CONTEXT
+        self._require_here(stream)
         return self.streams.submit(stream, job)
 
     # Memory
 
     def cuMemGetInfo(self, free, total):
-        _put64(free, 1 << 34)
-        _put64(total, 1 << 34)
+        _put64(free, _TOTAL_BYTES)
+        _put64(total, _TOTAL_BYTES)
 
     def cuMemPoolGetAttribute(self, pool, attribute, result):
         _put64(result, 0)
 
-    def cuMemAlloc(self, result, byte_count):
-        _put64(result, self.memory.allocate(byte_count))
+    def cuDeviceGetMemPool(self, result, device):
+        _put64(result, _POOLS[_int(device)])
 
-    cuMemAllocFromPoolAsync = cuMemAlloc
+    def cuMemAlloc(self, result, byte_count):
+        if byte_count > _TOTAL_BYTES:
+            return CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        self.activity.bytes["allocated"] += byte_count
+        return _put64(result, self.memory.allocate(byte_count))
+
+    def cuMemAllocFromPoolAsync(self, result, byte_count, pool):
+        if pool != _POOLS[self._current]:
+            raise Fault("an allocation is ordered on another device's stream")
+        return self.cuMemAlloc(result, byte_count)
 
     def cuMemFree(self, address):
         # The garbage collector calls this at any time, even in the middle of a kernel, so it cannot run jobs.
-        self.cuMemFreeAsync(address, _IDLE_STREAM)
+        number = device_at(address)
+        self._streams[number].submit(_IDLE_STREAM, lambda: self._memories[number].free(address))
 
     def cuMemFreeAsync(self, address, stream):
-        self.streams.submit(stream, lambda: self.memory.free(address))
+        if device_at(address) != self._current:
+            raise Fault("memory is freed in the order of another device's stream")
+        self._submit(stream, functools.partial(self.memory.free, address))
+
+    def cuMemGetAddressRange(self, start, size, address):
+        for result, value in zip((start, size), self.memory.extent(address), strict=True):
+            _put64(result, value)
+
+    def cuMemHostRegister(self, host, byte_count):
+        self._page_locked[host] = range(host, host + byte_count)
+
+    def cuMemHostUnregister(self, host):
+        del self._page_locked[host]
+
+    def _is_page_locked(self, host):
+        return any(host in span for span in self._page_locked.values())
 
     def cuPointerGetAttribute(self, result, attribute, address):
+        if _int(attribute) == CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE:  # Only ever of the host's.
+            return _put32(result, 1) if self._is_page_locked(address) else CUresult.CUDA_ERROR_INVALID_VALUE
         if _int(attribute) != CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
             return CUresult.CUDA_ERROR_NOT_SUPPORTED
-        return _put32(result, self.device_of_memory)
+        return _put32(result, device_at(address))
 
-    def _write(self, address, content, stream):
+    def _write(self, address, read, stream):
+        memory = self.memory
+
         def write():
-            self.memory.span(address, len(content))[:] = content
+            content = read()
+            memory.span(address, len(content))[:] = content
 
         return self._submit(stream, write)
 
     def cuMemsetD8Async(self, address, byte, count, stream):
-        return self._write(address, bytes([byte & 255]) * count, stream)
+        return self._write(address, lambda: bytes([byte & 255]) * count, stream)
 
     def cuMemcpyHtoDAsync(self, address, host, byte_count, stream):
-        # The driver stages pageable memory before it returns.
-        return self._write(address, ctypes.string_at(host, byte_count), stream)
+        self.activity.bytes["uploaded"] += byte_count
+        if self._is_page_locked(host):
+            return self._write(address, lambda: ctypes.string_at(host, byte_count), stream)
+        content = ctypes.string_at(host, byte_count)  # The driver stages pageable memory before it returns.
+        return self._write(address, lambda: content, stream)
 
     def cuMemcpyHtoD(self, address, host, byte_count):
         return self.cuMemcpyHtoDAsync(address, host, byte_count, LEGACY) or self.cuStreamSynchronize(LEGACY)
 
     def cuMemcpyDtoDAsync(self, target, source, byte_count, stream):
-        def copy():
-            self.memory.span(target, byte_count)[:] = self.memory.span(source, byte_count)
-
-        return self._submit(stream, copy)
+        return self._write(target, functools.partial(self.memory.span, source, byte_count), stream)
 
     def cuMemcpyDtoHAsync(self, host, address, byte_count, stream):
-        return self._submit(
-            stream, lambda: ctypes.memmove(host, bytes(self.memory.span(address, byte_count)), byte_count)
-        )
+        self.activity.bytes["downloaded"] += byte_count
+        memory = self.memory
+        return self._submit(stream, lambda: ctypes.memmove(host, bytes(memory.span(address, byte_count)), byte_count))
 
     def cuMemcpyDtoH(self, host, address, byte_count):
         return self.cuMemcpyDtoHAsync(host, address, byte_count, LEGACY) or self.cuStreamSynchronize(LEGACY)

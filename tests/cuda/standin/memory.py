@@ -8,16 +8,28 @@ import mmap
 _SLOT_BITS = 36
 _START = (1 << 32) - 256
 _POISON_LIMIT = 1 << 20
+_DEVICE_BITS = 55
 
 
 class Fault(Exception):
     """What a GPU would report, hang on or get silently wrong."""
 
 
+def device_at(address):
+    return address >> _DEVICE_BITS
+
+
 class Memory:
-    def __init__(self):
+    """One device's. Another's addresses are out of bounds in it."""
+
+    def __init__(self, number=0):
         self._allocations = {}
-        self._slots = itertools.count(1 << 10)
+        self._slots = itertools.count((number << _DEVICE_BITS - _SLOT_BITS) + (1 << 10))
+
+    def extent(self, address):
+        """The start and size of the allocation at an address."""
+        slot = address >> _SLOT_BITS
+        return (slot << _SLOT_BITS) + _START, len(self._allocations[slot])
 
     def allocate(self, byte_count):
         slot = next(self._slots)

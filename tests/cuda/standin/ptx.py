@@ -49,6 +49,19 @@ _EXPRESSIONS = {
     "cvta.to.global": "{0}",
 }
 
+# A double has over twice the digits of a float32, so computing in one and rounding again gives the nearest.
+_FLOAT_EXPRESSIONS = {
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "divide_floats({0}, {1})",
+    "rcp": "divide_floats(1.0, {0})",
+    "neg": "-{0}",
+    "abs": "abs({0})",
+    "cvt.rni": "round_float(round, {0})",
+    "cvt.rmi": "round_float(math.floor, {0})",
+}
+
 
 @dataclass
 class Kernel:
@@ -160,6 +173,16 @@ class _Body:
         code = _EXPRESSIONS[name].format(*operands, n=_width(type_name), signed=type_name[0] == "s")
         return self.set(result, code)
 
+    def float_expression(self, name, type_name, result, *operands):
+        code = _FLOAT_EXPRESSIONS[name].format(*(self.get(operand, type_name) for operand in operands))
+        return self.set(result, f"from_float({code}, {_width(type_name)})")
+
+    def compare_floats(self, relation, type_name, result, a, b):
+        a, b = self.get(a, type_name), self.get(b, type_name)
+        unordered = f"(math.isnan({a}) or math.isnan({b}))"
+        holds = f"{a} {_COMPARISONS[relation[:2]]} {b}" if relation[:2] in _COMPARISONS else relation == "num"
+        return self.set(result, f"{relation.endswith('u') or relation == 'nan'} if {unordered} else {holds}")
+
     def multiply_wide(self, type_name, result, a, b, addend="0"):
         return self.set(result, f"{self.get(a, type_name)} * {self.get(b, type_name)} + {_name(addend)}")
 
@@ -230,6 +253,8 @@ class _Body:
 _TRANSLATORS = [
     (rf"({'|'.join(map(re.escape, _EXPRESSIONS))})\.({_TYPE})", _Body.expression),
     (rf"(?:mul|mad)\.wide\.({_TYPE})", _Body.multiply_wide),
+    (rf"({'|'.join(_FLOAT_EXPRESSIONS)})(?:\.rn)?\.(f32|f64)(?:\.\2)?", _Body.float_expression),
+    (rf"setp\.((?:{'|'.join(_COMPARISONS)})u?|num|nan)\.(f32|f64)", _Body.compare_floats),
     (rf"sh([lr])\.({_TYPE})", _Body.shift),
     (rf"mov\.({_ANY})", _Body.move),
     (rf"cvt\.({_TYPE})\.({_TYPE})", _Body.convert_integer),
@@ -238,14 +263,15 @@ _TRANSLATORS = [
     (rf"setp\.({'|'.join(_COMPARISONS)})\.({_TYPE})", _Body.compare),
     (rf"selp\.({_ANY})", _Body.select),
     (rf"ld\.param\.({_ANY})", _Body.load_parameter),
-    (rf"ld(?:\.global)?(?:\.nc)?(?:\.v[24])?\.({_ANY})", _Body.load),
+    (rf"ld(?:\.volatile)?(?:\.global)?(?:\.nc)?(?:\.v[24])?\.({_ANY})", _Body.load),
     (rf"st(?:\.global)?(?:\.v[24])?\.({_ANY})", _Body.store),
     (rf"atom(?:\.global)?\.({'|'.join(_ATOMICS)})\.({_TYPE})", _Body.atomic),
-    (rf"red\.global\.(and|or|add)\.({_TYPE})", lambda body, op, kind, *rest: body.atomic(op, kind, "_", *rest)),
+    (rf"red\.global\.(and|or|xor|add)\.({_TYPE})", lambda body, op, kind, *rest: body.atomic(op, kind, "_", *rest)),
     (r"shfl\.sync\.(idx|bfly)\.b32", _Body.shuffle),
     (r"vote\.sync\.any\.pred", _Body.vote_any),
     (r"vote\.sync\.ballot\.b32", _Body.vote_ballot),
     (r"match\.any\.sync\.(b32|b64)", _Body.match_any),
     (r"bra(?:\.uni)?", lambda body, label: f"block = {body.labels[label]}; continue"),
+    (r"membar\.gl", lambda body: "pass"),  # Memory is sequentially consistent already.
     (r"ret", lambda body: "return"),
 ]

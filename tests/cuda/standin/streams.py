@@ -36,6 +36,9 @@ class Streams:
         self._clocks[stream][stream] = number
         self._pending.append((stream, number, job))
 
+    def has_reached(self, clock):
+        return all(number > clock[stream] for stream, number, _ in self._pending)
+
     def finish(self, clock=None):
         """Run the jobs before a point, or all of them."""
         for entry in list(self._pending):

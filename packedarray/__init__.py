@@ -29,6 +29,7 @@ from ._creation import (
 from ._dtypes import DType, dtype
 from ._files import load, save
 from ._functions import bincount, copyto, gather, hamming, lookup, matmul, scatter
+from ._fusing import fuse
 
 from ._named_dtypes import (  # isort: skip
     bool_, bool8, int1, int2, int3, int4, int5, int6, int7, int8, int9, int10, int11, int12, int13, int14,
@@ -42,7 +43,7 @@ from ._version import __version__
 
 __all__ = [  # noqa: RUF022
     "DType", "PackedArray", "__version__", "asarray", "atomic", "bincount", "copyto", "dtype", "empty",
-    "empty_like", "frombuffer", "frombytes", "full", "full_like", "gather", "get_num_threads", "hamming",
+    "empty_like", "frombuffer", "frombytes", "full", "full_like", "fuse", "gather", "get_num_threads", "hamming",
     "load", "lookup", "matmul", "memmap", "min_dtype", "ones", "ones_like", "result_type", "save", "scatter",
     "set_num_threads", "zeros", "zeros_like",
     "UnpackWarning", "errstate",

@@ -58,9 +58,7 @@ def supports(program: Program) -> bool:
     nodes = expression.nodes(value, *filter(None, [program.where] if isinstance(program, Store) else []))
     if not fits_machine(value) or len(expression.operands(value)) > MOST_OPERANDS:
         return False
-    if any(
-        node.element is Element("f", 16) or (node.name == "lookup" and not _is_plain_lookup(program)) for node in nodes
-    ):
+    if any(node.element is Element("f", 16) for node in nodes):
         return False
     if isinstance(program, Store):
         return True
@@ -69,8 +67,10 @@ def supports(program: Program) -> bool:
     return value.element.kind != "f" and value.element.max <= INDEX.max and not any(node.can_fault for node in nodes)
 
 
-def _is_plain_lookup(program: Store | Reduce) -> bool:
-    return isinstance(program, Store) and program.value.name == "lookup" and program.value.arguments[0].name == "array"
+def _is_plain_lookup(value: Expression) -> bool:
+    """Whether it looks an array up in a table that has an entry for every pattern of its bits."""
+    codes = value.arguments[0] if value.name == "lookup" else None
+    return codes is not None and codes.name == "array" and codes.high == codes.element.mask
 
 
 def compile_program(program: Program, refused: Refused, device: Device) -> Plan:
@@ -143,7 +143,7 @@ def _compile_store(program: Store, refused: Refused, device: Device) -> Plan:
     def bind(step: Callable[[int], int], **more: int) -> Plan:
         return _bind_store(step, rules, source_count, _TARGETS[program.target], refused, **own, **more)
 
-    if value.name == "lookup":
+    if _is_plain_lookup(value):
         return _compile_lookup(value, bind)
     if (on_bits := expression.on_single_bits(value)) is not None:  # One compilation serves every width.
         return bind(_variants(store_steps.store_step, on_bits), scale=element.bits)

@@ -1,0 +1,59 @@
+"""The functions that compare every row of one matrix with every row of another."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ._operations import distances
+from ._planning.operands import unwrap
+
+
+def cdist(a: Any, b: Any, metric: str) -> NDArray[Any]:
+    """The score of each row of ``a`` with each row of ``b``, of shape ``(len(a), len(b))``.
+
+    Parameters
+    ----------
+    a, b : PackedArray or array_like
+        Matrices with rows of one length. At least one is packed.
+    metric : {"hamming", "dot", "intersection", "jaccard"}
+        The number of unequal elements, or the dot product. For bools, also the number that are true in both, or that
+        number's share of those true in either, which is 1 for two empty rows.
+
+    Examples
+    --------
+    >>> masks = pk.asarray([[1, 1, 0, 0], [0, 1, 1, 1]], pk.bool_)
+    >>> pk.cdist(masks, masks, "jaccard")
+    array([[1.  , 0.25],
+           [0.25, 1.  ]])
+    """
+    return distances.cdist(unwrap(a), unwrap(b), metric)
+
+
+def topk(database: Any, queries: Any, k: int, *, metric: str, where: Any = None) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The ``k`` best rows of a database for each query, found without a full matrix of scores.
+
+    Parameters
+    ----------
+    database, queries : PackedArray or array_like
+        Matrices, as for `cdist`.
+    k : int
+    metric : {"hamming", "dot", "intersection", "jaccard"}
+        Best is least for "hamming", and greatest for the others. Ties go to the lower index, and NaN comes last.
+    where : PackedArray or array_like of bool, optional
+        The rows of the database that may be chosen.
+
+    Returns
+    -------
+    scores, indices : ndarray
+        Each of shape ``(len(queries), k)``, best first. They have fewer columns if fewer rows may be chosen.
+
+    Examples
+    --------
+    >>> database = pk.asarray([[1, 1, 1], [0, 0, 1], [1, 0, 1]], pk.bool_)
+    >>> pk.topk(database, database[1:2], 2, metric="hamming")
+    (array([[0, 1]]), array([[1, 2]]))
+    """
+    scores, indices = distances.topk(unwrap(database), unwrap(queries), k, metric, unwrap(where))
+    return scores, indices

@@ -20,7 +20,7 @@ from packedarray_kernels.core.operations import REDUCTIONS
 from packedarray_kernels.core.programs import Operands, Plan, Reduce, Refusal
 from packedarray_kernels.core.views import crop
 
-from .._dtypes import ResultType, as_result_type, numpy_dtype, unpacked_type
+from .._dtypes import BY_ELEMENT, ResultType, as_result_type, numpy_dtype, unpacked_type
 from .._planning import blocks, partial_results, transfer
 from .._planning.blocks import ROUND_LENGTH, Grid, Scratch
 from .._planning.cache import compiled, plan
@@ -293,6 +293,9 @@ def accumulate(ufunc: np.ufunc, view: View, axis: Any = None, dtype: object = No
         out = np.empty(shape, working)
     elif out.shape != shape:
         raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")
+    elif ufunc not in _REORDERABLE or working.kind not in "iub":  # An error in a late block must find nothing written.
+        wanted = BY_ELEMENT[asked] if isinstance(asked, Element) else working
+        return deliver(view.device, accumulate(ufunc, view, None if flat else axis, wanted), out)
     view = transfer.apart_from(out, view, may_be_same=True)
     # Blocks follow one another along the axis, so that only the end of the last one is carried.
     lanes = Grid(() if flat else kept_shape(shape, (axis,)), result_limit(view, (axis,)) if view.ndim else 1)

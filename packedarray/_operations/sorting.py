@@ -15,7 +15,7 @@ from packedarray_kernels.core.views import crop, permute
 from .. import _layout
 from .._devices import allocate
 from .._dtypes import numpy_dtype
-from .._planning import blocks, transfer
+from .._planning import blocks, errstate, transfer
 from .._planning.blocks import Grid, Scratch
 from .counting import histogram, is_countable
 
@@ -52,6 +52,8 @@ def sort(view: View, axis: Any = -1, out: View | None = None) -> View:
                 histogram(_layout.basic_index(view, index)),
             )
     elif whole:
+        if not is_countable(element):
+            errstate.report_unpacking("np.sort above 16 bits")
         transfer.assign(out, _sorted_in_place(blocks.values_of(view).ravel()), "wrap")
     else:
 

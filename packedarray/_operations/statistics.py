@@ -79,7 +79,7 @@ def _moment(
     mean: Any,
 ) -> Any:
     """The sum is exact, and the rest is done in float64."""
-    axes = checked_axes(axis if axis is None else normalize_axis_tuple(axis, view.ndim), view.ndim)
+    axes = checked_axes(axis if axis is None or where is not True else normalize_axis_tuple(axis, view.ndim), view.ndim)
     if dtype is None and out is None and where is True and mean is None and blocks.is_small(view):
         options = {} if order == "mean" else {"ddof": ddof}
         return getattr(blocks.values_of(view), order)(axes, keepdims=bool(keepdims), **options)

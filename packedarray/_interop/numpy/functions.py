@@ -21,6 +21,7 @@ from packedarray_kernels.core.views import may_overlap
 from ... import _devices, _layout
 from ..._array import PackedArray
 from ..._dtypes import DType, as_result_type
+from ..._flags import unwritten
 from ..._operations import (
     conversion,
     counting,
@@ -35,11 +36,12 @@ from ..._operations import (
     statistics,
     taking,
 )
-from ..._planning import blocks, dispatch, transfer
+from ..._planning import blocks, dispatch, errstate, transfer
 from ..._planning.cache import Kind, plan
 from ..._planning.operands import Holder, as_mask, as_operand, probe, unwrap, wrap
+from . import namespace, products
 from .fallback import call_unpacked, calling, substitute, wrap_each
-from .ufuncs import is_special_class, product, widened
+from .ufuncs import is_special_class
 
 Entry: TypeAlias = Callable[..., Any]
 
@@ -107,8 +109,15 @@ def _reshape(view: View, shape: Any = None, order: str = "C", *, newshape: Any =
     return manipulation.reshape(view, newshape if shape is None else shape, order, copy)
 
 
-def _like(value: int) -> Entry:
-    return lambda view, *args, **kwargs: _full_like(view, value, *args, **kwargs)
+def _zeros_like(view: View, dtype: object = None, *args: Any, **kwargs: Any) -> Any:
+    wanted = None if dtype is None else as_result_type(dtype)
+    # The zero of text is empty, not "0".
+    return _full_like(view, np.zeros((), wanted) if isinstance(wanted, np.dtype) else 0, dtype, *args, **kwargs)
+
+
+def _empty_like(view: View, *args: Any, **kwargs: Any) -> Any:
+    made = _zeros_like(view, *args, **kwargs)
+    return unwritten(made) if isinstance(made, View) else made
 
 
 def _full_like(
@@ -161,6 +170,7 @@ def _pad(view: View, pad_width: Any, mode: Any = "constant", **options: Any) -> 
         del options["reflect_type"]
     if mode in manipulation.PAD_MODES and options.keys() <= ({"constant_values"} if mode == "constant" else set()):
         return manipulation.pad(view, pad_width, mode, **options)
+    errstate.report_unpacking(f"np.pad with mode={mode!r}")
     return transfer.pack(np.pad(blocks.values_of(view), pad_width, mode, **options), view.element)
 
 
@@ -205,13 +215,6 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
     else:
         transfer.assign_where(target, source, mask, overflow)
     return None
-
-
-def _dot(a: Any, b: Any, out: Any = None) -> Any:
-    ranks = {x.ndim if isinstance(x, View) else np.ndim(x) for x in (a, b)}
-    if ranks <= {1, 2}:
-        return product(a, b, out)
-    return NotImplemented if 0 in ranks else unwrap(call_unpacked(np.dot, widened(a, b), {"out": wrap(out)}))
 
 
 def _astype(view: View, dtype: Any, *, copy: bool = True, device: Any = None) -> Any:
@@ -280,10 +283,10 @@ TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     np.concatenate: manipulation.concatenate,
     np.copy: conversion.copy,
     np.dstack: _stacking(np.atleast_3d, 3, 2),
-    np.empty_like: _like(0),
+    np.empty_like: _empty_like,
     np.full_like: _full_like,
     np.hstack: _stacking(np.atleast_1d, 1, 1),
-    np.ones_like: _like(1),
+    np.ones_like: lambda view, *args, **kwargs: _full_like(view, 1, *args, **kwargs),
     np.pad: _with_plain_options(_pad),
     np.repeat: manipulation.repeat,
     np.roll: _with_plain_options(manipulation.roll),
@@ -293,7 +296,7 @@ TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     np.tile: _with_plain_options(manipulation.tile),
     np.vstack: _stacking(np.atleast_2d, 2, 0),
     np.where: _where,
-    np.zeros_like: _like(0),
+    np.zeros_like: _zeros_like,
     # Writes.
     np.copyto: _copyto,
     np.put: taking.put,
@@ -319,7 +322,6 @@ TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     np.count_nonzero: reductions.count_nonzero,
     np.cumprod: partial(reductions.accumulate, np.multiply),
     np.cumsum: partial(reductions.accumulate, np.add),
-    np.dot: _dot,
     np.flatnonzero: searching.flat_nonzero,
     np.max: partial(reductions.extreme, np.maximum),
     np.mean: statistics.mean,
@@ -330,8 +332,9 @@ TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     np.sum: partial(reductions.reduce, np.add),
     np.unique: _unique,
     np.var: partial(statistics.spread, "var"),
+    **products.PACKED,
     # Facts about an array.
-    np.can_cast: _on_types(np.can_cast),
+    np.can_cast: lambda from_, to, casting="safe": namespace.can_cast(wrap(from_), to, casting),
     np.iscomplexobj: _on_types(np.iscomplexobj),
     np.isrealobj: _on_types(np.isrealobj),
     np.may_share_memory: _may_share_memory,
@@ -351,8 +354,8 @@ TABLE |= {
 # The other entries need their first argument to be a packed one.
 _ANY_ARGUMENT = frozenset({
     np.append, np.array_equal, np.atleast_1d, np.atleast_2d, np.atleast_3d, np.broadcast_arrays, np.can_cast, np.clip,
-    np.column_stack, np.compress, np.concatenate, np.copyto, np.dot, np.dstack, np.extract, np.hstack, np.isin,
-    np.may_share_memory, np.result_type, np.shares_memory, np.stack, np.vstack, np.where,
+    np.column_stack, np.compress, np.concatenate, np.copyto, np.dstack, np.extract, np.hstack, np.isin,
+    np.may_share_memory, np.result_type, np.shares_memory, np.stack, np.vstack, np.where, *products.PACKED,
 })  # fmt: skip
 
 

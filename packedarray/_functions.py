@@ -7,12 +7,10 @@ from typing import Any, get_args
 from packedarray_kernels.core.layout import StoreMode
 
 from ._array import PackedArray
-from ._operations import conversion, counting, linalg
+from ._operations import conversion, counting, elements, linalg
 from ._operations import scatter as indexed
-from ._planning import transfer
+from ._planning import dispatch, transfer
 from ._planning.operands import checked_choice, checked_overflow, packed_view, unwrap
-
-_MODES = ("raise", "drop")
 
 
 def copyto(dst: PackedArray, src: Any, *, overflow: str = "raise") -> None:
@@ -36,11 +34,12 @@ def scatter(
     indices: Any,
     values: Any,
     *,
+    op: str | None = None,
     store: str = "clear_set",
     overflow: str = "raise",
     mode: str = "raise",
 ) -> None:
-    """Store values at flat indices, in parallel.
+    """Store values at flat indices, or combine them with the elements there, in parallel.
 
     Parameters
     ----------
@@ -49,11 +48,14 @@ def scatter(
         They count elements in C order, and negative ones count from the end.
     values : array_like
         Broadcast to the shape of ``indices``.
+    op : {"add", "sub", "add_saturate", "min", "max", "and_", "or_", "xor", "exchange"}, optional
+        Take this step of `packedarray.atomic` once for each index, duplicates included, at any width.
     store : {"clear_set", "cas", "plain"}
         Where two different values go to one element, "clear_set" (an atomic AND, then an atomic OR) may leave
         a mixture, and "cas" leaves one of them. "plain" uses one thread and no atomics and leaves the last:
         nothing else may write these words meanwhile.
     overflow : {"raise", "wrap", "saturate"}
+        For values that are stored or compared as they are. Sums and bitwise steps wrap, but for "add_saturate".
     mode : {"raise", "drop"}
         Whether an index out of range is an IndexError, or is skipped.
 
@@ -63,9 +65,39 @@ def scatter(
     >>> pk.scatter(a, [4, 0], [7, -8])
     >>> a
     PackedArray([-8,  0,  0,  0,  7], dtype=int4)
+    >>> pk.scatter(a, [1, 1, 4], 3, op="add_saturate")
+    >>> a
+    PackedArray([-8,  6,  0,  0,  7], dtype=int4)
     """
-    how, policy = checked_choice("store", store, get_args(StoreMode)), checked_overflow(overflow)
-    indexed.scatter(packed_view("a", a), indices, values, how, policy, checked_choice("mode", mode, _MODES))
+    if not (type(store) is type(overflow) is type(mode) is str and (op is None or type(op) is str)):
+        # The planner names a bad option. Through the cache, one that has no hash would never reach it.
+        indexed.scattering(op, store, overflow, mode, packed_view("a", a).form, list)
+    dispatch.call((indexed.scattering, op, store, overflow, mode), packed_view("a", a), indices, values)
+
+
+def store(a: PackedArray, index: Any, value: Any, store: str = "clear_set") -> None:
+    """``a[index] = value`` for one element, with a choice of store, in plain Python, ``@njit`` and ``@cuda.jit``.
+
+    Parameters
+    ----------
+    a : PackedArray
+    index : int or tuple of int
+        One for each axis.
+    value : int
+        In plain Python it must be in range. In a kernel it wraps.
+    store : {"clear_set", "cas", "plain"}
+        "clear_set" is an atomic AND, then an atomic OR. "cas" replaces each word in one step, so that no thread sees
+        the element cleared. "plain" has no atomics and is the quickest: nothing else may write these words meanwhile.
+
+    Examples
+    --------
+    >>> a = pk.zeros((2, 2), pk.int4)
+    >>> store(a, (1, 0), -3, store="plain")
+    >>> a.tolist()
+    [[0, 0], [-3, 0]]
+    """
+    mode = store if type(store) is str else checked_choice("store", store, get_args(StoreMode))
+    elements.store(packed_view("a", a), index, value, mode)
 
 
 def gather(a: PackedArray, indices: Any, *, out: Any = None, mode: str = "raise") -> Any:
@@ -78,7 +110,10 @@ def gather(a: PackedArray, indices: Any, *, out: Any = None, mode: str = "raise"
     >>> pk.gather(pk.asarray([5, 6, 7], pk.int4), [2, 9], mode="drop")
     array([7, 0], dtype=int8)
     """
-    return indexed.gather(packed_view("a", a), indices, out, checked_choice("mode", mode, _MODES))
+    request = indexed.gathering, mode if type(mode) is str else checked_choice("mode", mode, indexed.MODES)
+    if out is None:
+        return dispatch.call(request, packed_view("a", a), indices)
+    return dispatch.call(request, packed_view("a", a), indices, out)
 
 
 def bincount(a: PackedArray, *, axis: int | tuple[int, ...] | None = None) -> Any:

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 import packedarray as pk
 from tests import strategies
-from tests.support import assert_same, random_values
+from tests.support import Embedded, assert_same, random_values, wrapped
+from tests.test_atomic import MODELS
 
 STORES = ["clear_set", "cas", "plain"]
 
@@ -89,3 +90,129 @@ def test_bad_calls_write_nothing():
     with pytest.raises(IndexError, match="index 4 is out of bounds"):
         pk.gather(a, [0, 4], out=out)
     assert (a.any(), out.tolist()) == (False, [5, 5])
+
+
+STEPS = {name: model for name, model in MODELS.items() if name != "cas"}
+
+
+def stepped(values, dtype, op, indices, operands):
+    """The steps one after another, in Python's integers."""
+    flat = [int(value) for value in values.flat]
+    for index, operand in zip(indices.tolist(), np.broadcast_to(operands, indices.shape).tolist(), strict=True):
+        amount = bool(operand) if dtype.kind == "b" and op != "add_saturate" else operand
+        new = STEPS[op](dtype, flat[index], amount)
+        flat[index] = int(new != 0) if dtype.kind == "b" else (new - dtype.min) % 2**dtype.bits + dtype.min
+    return np.reshape(flat, values.shape)
+
+
+@pytest.mark.parametrize("op", STEPS)
+@pytest.mark.parametrize(
+    ("dtype", "layout", "store"),
+    [(pk.int4, "dense", "clear_set"), (pk.uint21, "transposed", "cas"), (pk.bool_, "reversed", "clear_set"),
+     (pk.int3, "mid_byte", "plain")],
+    ids=str,
+)  # fmt: skip
+def test_every_duplicate_takes_its_step(dtype, layout, store, op, rng):
+    held = Embedded(random_values(rng, dtype, (7, 11)), dtype, layout, rng)
+    if dtype.kind == "b" and op == "sub":
+        with pytest.raises(TypeError, match="not defined for bools"):
+            pk.scatter(held.array, [0], 1, op=op)
+        return
+    for count in (100, 600):  # The second is enough to be tallied.
+        indices, operands = rng.integers(-77, 77, count), random_values(rng, dtype, count).astype(np.int64)
+        if op not in ("min", "max", "exchange"):
+            operands[::5] = rng.integers(-(2**40), 2**40, count // 5)
+        pk.scatter(held.array, indices, operands, op=op, store=store)
+        held.values = stepped(held.values, dtype, op, indices, operands)
+        held.check()
+
+
+@pytest.mark.parametrize("size", [50, 60_000])
+@pytest.mark.parametrize("dtype", [pk.int4, pk.uint21], ids=str)
+def test_parallel_steps_all_count(dtype, size, small_blocks, rng):
+    a, indices, amounts = pk.zeros(size, dtype), rng.integers(0, size, 100_000), rng.integers(0, 3, 100_000)
+    totals = np.bincount(indices, amounts, size).astype(np.int64)
+    pk.scatter(a, indices, amounts, op="add")
+    np.testing.assert_array_equal(a, wrapped(totals, dtype))
+    for sign, start in [(1, dtype.min), (-1, dtype.max)]:
+        a.fill(start)
+        pk.scatter(a, indices, sign * amounts, op="add_saturate")
+        np.testing.assert_array_equal(a, np.clip(start + sign * totals, dtype.min, dtype.max))
+    before, mixed = a.unpack(), (amounts - 1) * (dtype.max // 2)
+    pk.scatter(a, indices, mixed, op="add_saturate")
+    np.testing.assert_array_equal(a, stepped(before, dtype, "add_saturate", indices, mixed))
+
+
+def test_amounts_to_saturate_come_in_any_form():
+    for amounts, expected in [
+        (2**80, [2**32 - 1] * 2),
+        (-np.inf, [0, 0]),
+        (np.uint64(2**64 - 1), [2**32 - 1] * 2),
+        (np.array([2**64 - 1, 1], np.uint64), [2**32 - 1, 6]),
+        (np.array([-2, 2**32 - 7], ">i8"), [3, 2**32 - 2]),
+        ([-2.9, 1e30], [3, 2**32 - 1]),
+        ([2**70, -(2**70)], [2**32 - 1, 0]),
+        (pk.asarray([-3, 2], pk.int3), [2, 7]),
+    ]:
+        a = pk.full(2, 5, pk.uint32)
+        pk.scatter(a, [0, 1], amounts, op="ADD_SATURATE")
+        assert a.tolist() == expected
+
+
+def test_bad_steps_write_nothing():
+    a = pk.zeros(4)
+    for values, options, error, message in [
+        (1, {"op": "cas"}, ValueError, "'add', 'sub'"),
+        (1, {"op": np.add}, ValueError, "op must be one of"),
+        (1, {"store": ["cas"]}, ValueError, "store must be one of"),
+        (1, {"op": "add", "overflow": "saturate"}, ValueError, "use op='add_saturate'"),
+        ([1, 8], {"op": "max"}, OverflowError, "-8 to 7"),
+        ([1, np.nan], {"op": "add_saturate"}, ValueError, "NaN"),
+        ([1, 2, 3], {"op": "add"}, ValueError, "broadcast"),
+    ]:
+        with pytest.raises(error, match=message):
+            pk.scatter(a, [0, 1], values, **options)
+    with pytest.raises(IndexError):
+        pk.scatter(a, [0, 4], 1, op="add")
+    assert not a.any()
+    pk.scatter(a, [0, 4, 1], [99, 1, 2], op="max", overflow="saturate", mode="drop")
+    assert a.tolist() == [7, 2, 0, 0]
+
+
+@pytest.mark.parametrize("count", [3, 40, 200_000])
+def test_one_bad_item_is_found_wherever_it_is(count, small_blocks):
+    a = pk.zeros(9)
+    for place in (0, count // 2, count - 1):
+        for bad_index, bad_value, error in [
+            (9, 1, IndexError),
+            (-10, 1, IndexError),
+            (0, 8, OverflowError),
+            (0, -9, OverflowError),
+        ]:
+            indices, values = np.zeros(count, np.int64), np.ones(count, np.int64)
+            indices[place], values[place] = bad_index, bad_value
+            with pytest.raises(error):
+                pk.scatter(a, indices, values)
+    with pytest.raises(IndexError):
+        pk.gather(a, np.full(count, 2**64 - 1, np.uint64))
+    assert not a.any()
+
+
+def test_calls_that_differ_only_in_layout_or_overlap():
+    """They share a plan, which must check each afresh."""
+    data = np.array([1, 2, 3, 0], np.uint8)
+    a, order = pk.frombuffer(data, pk.uint8), np.array([1, 2, 3, 0], np.uint8)
+    pk.scatter(a, order, order)
+    assert data.tolist() == [0, 1, 2, 3]
+    pk.scatter(a, order, data)
+    assert data.tolist() == [3, 0, 1, 2]
+    pk.scatter(a, data, order)
+    assert data.tolist() == [2, 3, 0, 1]
+    assert pk.gather(a, order, out=data).tolist() == [3, 0, 1, 2]
+    assert pk.gather(a.reshape(2, 2).T, order.reshape(2, 2).T).tolist() == [[1, 2], [0, 3]]
+    with pytest.raises(ValueError, match="read-only"):
+        pk.scatter(np.broadcast_to(a, 4), order, order)
+    with pytest.raises(ValueError, match="read-only"):
+        pk.gather(a, order, out=np.broadcast_to(order.copy(), 4))
+    with pytest.raises(ValueError, match="shape"):
+        pk.gather(a, order, out=np.zeros((2, 2), np.uint8))

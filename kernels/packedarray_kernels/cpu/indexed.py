@@ -1,165 +1,346 @@
-"""Kernels that reach single elements through the emulation: scatter, gather, and one at a time."""
+"""The entries for scatter and gather, and for one element. Each is compiled once.
+
+An entry reads a call's Python objects, checks them, and runs the kernel of `indexed_steps.py` that suits the layout.
+If anything is unusual it writes nothing, and gives NotImplemented.
+"""
 
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from typing import Any, get_args
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
 
 from ..core.builder import Value
 from ..core.device import View
 from ..core.element import INDEX, Element
-from ..core.layout import StoreMode, merge_axes
-from ..core.operations import OPERATIONS
-from ..core.programs import Atomic, Operands, Plan, Program, Refused, Scatter
+from ..core.layout import MAX_AXES, WORD_BITS, Placement
+from ..core.programs import Atomic, Checked, Gather, Operands, Plan, Refused, Scatter
 from ..emit.access import Access
-from .objects import Object, new_integer, python_function
-from .team import shared_kernel
-from .vectors import Pointer, VectorBuilder
+from . import indexed_steps, team
+from .indexed_steps import ListJob, Scan
+from .jit import function_address
+from .objects import Bound, Object, new_integer, new_tuple, python
+from .vectors import Pointer, Slot, VectorBuilder
 
-# How many indices ahead to prefetch: enough to keep the memory system's queues full.
-_AHEAD = 64
-_LEAST_PER_THREAD = 8192  # Fewer take less time than waking a thread.
-# Two words cannot be swapped at once, so "cas" scatters that may straddle take turns.
-_straddling_cas = threading.Lock()
+_LEAST_PER_THREAD = 8192  # Fewer indices take less time than waking a thread.
+_LEAST_SCANNED_PER_THREAD = 1 << 16
+_FEW_INDICES = 512  # Fewer are done before another thread could take the GIL, so it is not given up.
+_INDICES_PER_TALLY = 4  # With this many indices for each element, a tally saves more atomics than it costs.
+_MOST_TALLY_BYTES = 8 << 20
 
-
-@contextmanager
-def _each_position(
-    start: Value,
-    stop: Value,
-    words: Pointer,
-    layout: Pointer,
-    indices: Pointer,
-    index_stride: Value,
-    index: Element,
-    flat: bool,
-) -> Iterator[tuple[Value, Value]]:
-    """Loop over ``k`` and the bit position of ``indices[k]``, which is -1 if that is out of range.
-
-    ``layout`` has the offset, size and number of axes, then lengths and strides, innermost first.
-    """
-    b, offset, size, stride = words.builder, layout[0], layout[1], layout[4]
-    ring = b.stack(8 * _AHEAD)
-    with b.loop(start, stop + _AHEAD) as ahead:
-        slot = ahead & _AHEAD - 1
-        position = ring[slot]
-        with b.when(ahead < stop):
-            at = (indices + ahead * index_stride).load(index.bits).resize(64, signed=index.signed)
-            if index.signed:
-                at += at.ashr(63) & size
-            bit = b.variable(offset + at * stride if flat else offset)
-            if not flat:
-                rest = b.variable(at)
-                with b.loop(3, layout[2] * 2 + 3, 2) as axis:
-                    bit.value += rest.value % layout[axis] * layout[axis + 1]
-                    rest.value //= layout[axis]
-            (words + (bit.value >> 3)).prefetch()
-            ring[slot] = at.less(size, signed=False).select(bit.value, -1)
-        with b.when(ahead - _AHEAD >= start):
-            yield ahead - _AHEAD, position
+# A kernel's number is that of its placement, plus these.
+_PLACEMENTS: tuple[Placement, ...] = get_args(Placement)
+_FLAT, _TALLIED, _VARIANT_COUNT = 4, 8, 16
 
 
-def _gather(
-    b: VectorBuilder,
-    start: Value,
-    stop: Value,
-    words: Pointer,
-    layout: Pointer,
-    indices: Pointer,
-    index_stride: Value,
-    values: Pointer,
-    value_stride: Value,
-    access: Access,
-    index: Element,
-    flat: bool,
-    value: Element,
-) -> None:
-    with _each_position(start, stop, words, layout, indices, index_stride, index, flat) as (k, position):
-        loaded = b.variable(0)
-        with b.when(position >= 0):
-            loaded.value = access.load(words.words(), position)
-        result = loaded.value.ne(0) if value.boolean else loaded.value
-        (values + k * value_stride).store(result.resize(value.bits))
+class _Entry(Bound):
+    """``variant(number)`` compiles a kernel, whose address ``known`` keeps. Values must be ``low`` to ``high``."""
+
+    variant, known, bits, low, high, declined = Slot(), Slot(), Slot(), Slot(), Slot(), Slot()
+
+    @classmethod
+    def bind(cls, entry: Callable[..., Value], variant: Callable[[int], int], element: Element, **own: object) -> Plan:
+        known = np.zeros(_VARIANT_COUNT, np.int64)
+        fixed = {"variant": variant, "known": known.ctypes.data, "bits": element.bits, "declined": NotImplemented}
+        return cls.function(entry, (), keeps=known, **fixed, **own)
+
+    def decline_if(self, condition: Value) -> None:
+        with self.b.when(condition):
+            self.b.ir.ret(self.object(self.declined).kept().address.handle)
+
+    def kernel(self, number: Value) -> Value:
+        known = self.b.pointer(self.known)
+        with self.b.when(known[number].eq(0)):
+            known[number] = self.object(self.variant).ask(number)
+        return known[number]
+
+    def checked_number(self, given: Object) -> Value:
+        value, overflowed = given.bounded_integer()
+        self.decline_if(overflowed | (value < self.low) | (value > self.high))
+        return value
+
+    def placement(self, offset: Value, strides: Value) -> Value:
+        """The number of `layout.placement`, from the OR of the strides of all axes that are longer than 1."""
+        strides, bits = strides | WORD_BITS, self.bits
+        period = strides & 0 - strides
+        whole = (bits.eq(8) | bits.eq(16) | bits.eq(32)) & (offset & bits - 1).eq(0)
+        number = {name: bits.like(k) for k, name in enumerate(_PLACEMENTS)}
+        inside = whole.select(number["whole"], number["contained"])
+        return ((offset & period - 1) + bits > period).select(number["straddling"], inside)
 
 
-def _scatter(
-    b: VectorBuilder,
-    start: Value,
-    stop: Value,
-    words: Pointer,
-    layout: Pointer,
-    indices: Pointer,
-    index_stride: Value,
-    values: Pointer,
-    value_stride: Value,
-    access: Access,
-    index: Element,
-    flat: bool,
-    value: Element,
-    how: StoreMode,
-    operation: str | None,
-) -> None:
-    with (
-        _each_position(start, stop, words, layout, indices, index_stride, index, flat) as (k, position),
-        b.when(position >= 0),
-    ):
-        raw = (values + k * value_stride).load(value.bits)
-        stored = (raw.ne(0) if value.boolean else raw).resize(64, signed=value.signed)
-        if operation:
-            stored = OPERATIONS[operation].on_values(True, access.load(words.words(), position), stored)
-        access.store(words.words(), position, stored, how)
+class _SingleEntry(_Entry):
+    straddles, int_type, tuple_type, numpy_int_type, bool_type, numpy_bool_type = (Slot() for _ in range(6))
+
+    def require_integer(self, item: Object) -> None:
+        with self.b.when(item.type.ne(self.int_type)):
+            # NumPy counts timedelta64 among its integers, but it is no index.
+            has_index = python(self.b, "PyIndex_Check", item.at).resize(32).ne(0)
+            self.decline_if(~(item.is_instance(self.numpy_int_type) & has_index))
 
 
-def _run(emit: Callable[..., None], operands: Operands, in_parallel: bool, *how: str | None) -> None:
-    packed, indices, values = operands
-    lengths, strides = merge_axes(packed.shape, packed.strides)
-    axes = list(zip(lengths, strides, strict=True))[::-1] or [(1, 0)]
-    layout = np.array([packed.offset, packed.size, len(axes), *[number for axis in axes for number in axis]])
-    if isinstance(values, View):
-        element, listed = values.element, (values.data, values.strides[0] // 8)
-    else:
-        element, listed = INDEX, (np.array([values], np.int64), 0)
-    access, (count,) = Access(packed.element, packed.placement), indices.shape
-    compiled = shared_kernel(emit, access, indices.element, len(axes) == 1, element, *how)
-    most_pieces = count // _LEAST_PER_THREAD if in_parallel else 1
-    compiled(count, most_pieces, (packed.data, layout, indices.data, indices.strides[0] // 8, *listed))
+def _single_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
+    entry, given = _SingleEntry.of(bound), Object(operands)
+    view, key, numbers = given[0], given[1], b.stack(2 * 8)
+    shape, strides, offset = view.slot(View, "shape"), view.slot(View, "strides"), view.slot(View, "offset").integer()
+    items, count = b.variable((given.items + 8).address), b.variable(1)
+    with b.when(key.type.eq(entry.tuple_type)):
+        items.value, count.value = key.items.address, key.length
+    entry.decline_if(count.value.ne(shape.length) | ~view.slot(View, "writeable").truth())
+    position, all_strides = b.variable(offset), b.variable(0)
+    with b.loop(0, count.value) as axis:
+        item, length, stride = (
+            entry.object(b.pointer(items.value)[axis]),
+            shape[axis].integer(),
+            strides[axis].integer(),
+        )
+        entry.require_integer(item)
+        index, overflowed = item.bounded_integer()
+        index += index.ashr(63) & length
+        entry.decline_if(overflowed | ~index.less(length, signed=False))
+        position.value += index * stride
+        all_strides.value |= (length > 1).select(stride, 0)
+    numbers[1] = 0
+    with b.loop(2, given.length) as k:
+        is_bool = given[k].type.eq(entry.bool_type) | given[k].type.eq(entry.numpy_bool_type)
+        with b.either(is_bool) as (truth, number):
+            with truth:
+                numbers[k - 2] = given[k].truth()
+                entry.decline_if(numbers[k - 2] > entry.high)
+            with number:
+                entry.require_integer(given[k])
+                numbers[k - 2] = entry.checked_number(given[k])
+    variant = entry.placement(offset, all_strides.value)
+    entry.decline_if(variant.eq(_PLACEMENTS.index("straddling")) & entry.straddles.eq(0))
+    words = view.slot(View, "data").data
+    return new_integer(b.call_address(entry.kernel(variant), words, position.value, numbers[0], numbers[1])).address
 
 
-def gather(operands: Operands) -> None:
-    _run(_gather, operands, True)
+def _compile_single(program: Atomic, any_value: bool) -> Plan:
+    element, limits = program.element, INDEX if any_value else program.element
+
+    def variant(number: int) -> int:
+        return function_address(indexed_steps.single_step, program, Access(element, _PLACEMENTS[number]))
+
+    own = {
+        "int_type": int,
+        "tuple_type": tuple,
+        "numpy_int_type": np.integer,
+        "straddles": int(program.name == "store"),
+    }
+    own |= {"bool_type": bool, "numpy_bool_type": np.bool_, "low": limits.min, "high": limits.max}
+    return _SingleEntry.bind(_single_entry, variant, element, **own)
 
 
-def scatter(program: Scatter, operands: Operands) -> None:
-    exclusive = program.mode == "cas" and operands[0].placement == "straddling"
-    in_parallel = not (exclusive or program.operation or program.mode == "plain")
-    with _straddling_cas if exclusive else nullcontext():
-        _run(_scatter, operands, in_parallel, program.mode, program.operation)
+class _ListEntry(_Entry):
+    """A scan is 0 if that list needs none. With ``by_sign``, the values' scan finds their signs and refuses nothing."""
+
+    index_scan, value_scan, by_sign, trusted, gathers, in_parallel, tally_bytes = (Slot() for _ in range(7))
+    board, recruit, locks, array_type, empty, dtype, item_bytes = (Slot() for _ in range(7))
+
+    def run(self, kernel: Value, count: Value, helpers: Value, piece_length: Value, job: Pointer) -> None:
+        with self.b.either(count < _FEW_INDICES) as (few, many):
+            with few:
+                self.b.call_address(kernel, 0, count, job)
+            with many:
+                team.share(self.b.pointer(self.board), helpers, piece_length, count, kernel, job)
+
+    def helpers(self, most_pieces: Value) -> Value:
+        helpers = self.b.variable(0)
+        with self.b.when(most_pieces > 1):
+            helpers.value = self.object(self.recruit).ask(most_pieces)
+        return helpers.value
+
+    def scan(self, kernel: Value, listed: _Run, low: Value, high: Value) -> tuple[Value, Value]:
+        """Whether any of a list is below a range, and whether any is above."""
+        scan = Scan.on_stack(self.b)
+        scan.first, scan.step, scan.low, scan.high, scan.below, scan.above = listed.first, listed.step, low, high, 0, 0
+        with self.b.when(kernel.ne(0)):
+            helpers = self.helpers(most_pieces := listed.count // _LEAST_SCANNED_PER_THREAD)
+            length = team.piece_length(listed.count, most_pieces, helpers, low.like(1))
+            self.run(kernel, listed.count, helpers, length, scan.at)
+        return scan.below.ne(0), scan.above.ne(0)
 
 
-def _atomic(b: VectorBuilder, bound: Pointer, operands: Pointer, name: str, element: Element) -> Value:
-    given = Object(operands)
-    words, position, first = given[0].slot(View, "data").data.words(), given[1].integer(), given[2].integer()
-    if name != "store":
-        numbers = [first, given[3].integer()] if name == "cas" else [first]
-        return new_integer(Access(element, "contained").atomic(words, position, name, *numbers)).at.address
-    can_be_whole = element.bits in (8, 16, 32)
-    with b.either((position % element.bits).eq(0) & int(can_be_whole)) as (whole, shared):
-        with whole:
-            Access(element, "whole" if can_be_whole else "straddling").store(words, position, first)
-        with shared:
-            Access(element, "straddling").store(words, position, first)
-    return Object(bound).kept().at.address
+class _Run:
+    """A NumPy array as ``count`` items ``step`` bytes apart. The entry declines one that is not so in C order."""
+
+    def __init__(self, entry: _ListEntry, array: Object) -> None:
+        b, count, step = entry.b, entry.b.variable(1), entry.b.variable(0)
+        with b.loop(0, array.ndim) as k:
+            length, stride = array.shape[array.ndim - 1 - k], array.byte_strides[array.ndim - 1 - k]
+            step.value = (count.value.eq(1) & (length > 1)).select(stride, step.value)
+            entry.decline_if((length > 1) & stride.ne(step.value * count.value))
+            count.value *= length
+        self.first, self.step, self.count = array.data.address, step.value, count.value
+        reach = self.step * (self.count - 1)
+        self.span = self.first + reach.minimum(0), self.first + reach.maximum(0) + INDEX.bits // 8
 
 
-def compile_atomic(program: Atomic) -> Plan:
-    return python_function(None, _atomic, program.name, program.element)
+def _meet(first: tuple[Value, Value], second: tuple[Value, Value]) -> Value:
+    return (first[0] < second[1]) & (second[0] < first[1])
 
 
-def compile_indexed(program: Program, refused: Refused) -> Plan:
+def _describe(entry: _ListEntry, view: Object, job: ListJob) -> tuple[Value, tuple[Value, Value]]:
+    """Put a view in a job, with its axes merged. Gives its kernel's number, and the bytes that it spans."""
+    b, shape, strides = entry.b, view.slot(View, "shape"), view.slot(View, "strides")
+    job.words, job.offset = view.slot(View, "data").data.address, view.slot(View, "offset").integer()
+    axes, last, size, all_strides = b.stack(2 * 8 * MAX_AXES), b.variable(0), b.variable(1), b.variable(0)
+    low, high = b.variable(job.offset), b.variable(job.offset + entry.bits)
+    axes[0], axes[1] = 1, 0
+    with b.loop(0, shape.length) as k:
+        length, stride = (given[shape.length - 1 - k].integer() for given in (shape, strides))
+        size.value *= length
+        with b.when(length > 1):
+            inner = axes + last.value * 16
+            with b.either(inner[0].ne(1) & stride.eq(inner[0] * inner[1])) as (merges, apart):
+                with merges:
+                    inner[0] *= length
+                with apart:
+                    last.value += inner[0].ne(1).resize(64)
+                    axes[last.value * 2], axes[last.value * 2 + 1] = length, stride
+            all_strides.value |= stride
+            low.value += (stride * (length - 1)).minimum(0)
+            high.value += (stride * (length - 1)).maximum(0)
+    job.size, job.axis_count, job.axes = size.value, last.value + 1, axes.address
+    number = entry.placement(job.offset, all_strides.value) + last.value.eq(0).resize(64) * _FLAT
+    return number, (job.words + (low.value >> 3), job.words + (high.value + 7 >> 3))
+
+
+def _read_values(entry: _ListEntry, given: Object, job: ListJob, indices: _Run, span: tuple[Value, Value]) -> Value:
+    """Put an array of values, or for results, in a job. Gives whether their order matters."""
+    b, array, values = entry.b, given[2], _Run(entry, given[2])
+    entry.decline_if(array.ndim.ne(given[1].ndim))
+    with b.loop(0, array.ndim) as k:
+        entry.decline_if(array.shape[k].ne(given[1].shape[k]))
+    unfit_for_results = ~array.writeable | _meet(values.span, indices.span)
+    entry.decline_if(entry.trusted.eq(0) & (_meet(values.span, span) | entry.gathers.ne(0) & unfit_for_results))
+    job.values, job.value_step, by_sign = values.first, values.step, entry.by_sign.ne(0)
+    below, above = entry.scan(entry.value_scan, values, *((~by_sign).select(x, 0) for x in (entry.low, entry.high)))
+    entry.decline_if((below | above) & ~by_sign)
+    return below & above
+
+
+def _tally_count(entry: _ListEntry, size: Value, count: Value, helpers: Value) -> Value:
+    """How many threads should each keep a tally: none, if that would save few steps or leave most threads idle."""
+    size = size.maximum(1)
+    room = size.like(_MOST_TALLY_BYTES) // entry.tally_bytes.maximum(1) // size
+    tallies = (count // _INDICES_PER_TALLY // size).minimum(room).minimum(helpers + 1)
+    return (entry.tally_bytes.ne(0) & (tallies * _INDICES_PER_TALLY > helpers)).select(tallies, 0)
+
+
+def _list_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
+    entry, given, job = _ListEntry.of(bound), Object(operands), ListJob.on_stack(b)
+    view, indices = given[0], _Run(entry, given[1])
+    (variant, span), count = _describe(entry, view, job), indices.count
+    job.indices, job.index_step, job.locks = indices.first, indices.step, entry.locks
+    entry.decline_if(count.eq(0) | entry.trusted.eq(0) & job.size.eq(0))
+    with b.when(entry.trusted.eq(0) & entry.gathers.eq(0)):
+        entry.decline_if(~view.slot(View, "writeable").truth() | _meet(span, indices.span))
+    below, above = entry.scan(entry.index_scan, indices, 0 - job.size, job.size - 1)
+    entry.decline_if(below | above)
+    in_order = b.variable(entry.in_parallel.eq(0))
+    with b.when(given.length > 2), b.either(given[2].type.eq(entry.array_type)) as (array, number):
+        with array:
+            in_order.value |= _read_values(entry, given, job, indices, span)
+        with number:
+            job.values, job.value_step = b.stack(8).address, 0
+            b.pointer(job.values)[0] = entry.checked_number(given[2])
+    most_pieces = (~in_order.value).select(count // _LEAST_PER_THREAD, 1)
+    helpers = entry.helpers(most_pieces)
+    tallies = (~in_order.value & (count >= _FEW_INDICES)).select(_tally_count(entry, job.size, count, helpers), 0)
+    kernel, result = entry.kernel(variant + tallies.ne(0).resize(64) * _TALLIED), b.variable(0)
+    job.tallies, job.piece_length = 0, team.piece_length(count, most_pieces, helpers, count.like(1))
+    with b.when(tallies.ne(0)):
+        job.tallies = python(b, "PyMem_RawMalloc", tallies * job.size * entry.tally_bytes)
+        job.piece_length = (count - 1) // tallies + 1
+        with b.when(job.tallies.eq(0)):
+            b.ir.ret(python(b, "PyErr_NoMemory").handle)
+    with b.either(given.length > 2) as (old, new):
+        with old:
+            result.value = given[2].kept().address
+        with new:
+            shape = new_tuple(given[1].ndim, lambda k: given[1].shape[given[1].ndim - 1 - k])
+            made = entry.object(entry.empty).call(shape, entry.object(entry.dtype).kept())
+            result.value, job.values, job.value_step = made.address, made.data.address, entry.item_bytes
+    entry.run(kernel, count, helpers, job.piece_length, job.at)
+    python(b, "PyMem_RawFree", job.tallies)
+    return result.value
+
+
+def _compile_lists(checked: Checked, trusted: bool = False) -> Plan:
+    program, (element, index, listed) = checked.program, checked.elements
+    assert element and index
+    value, limits = listed or INDEX, INDEX if checked.any_value else element
+    step = program.step if isinstance(program, Scatter) else None
+
+    def variant(number: int) -> int:
+        kinds = Access(element, _PLACEMENTS[number % _FLAT]), index, value, bool(number & _FLAT)
+        if isinstance(program, Gather):
+            return function_address(indexed_steps.gather_step, *kinds)
+        if number & _TALLIED:
+            return function_address(indexed_steps.tally_step, *kinds, step)
+        return function_address(indexed_steps.scatter_step, *kinds, program)
+
+    in_order = isinstance(program, Scatter) and (program.mode == "plain" or program.operation is not None)
+    # Amounts of both signs give a result that depends on their order, so one thread takes them in turn.
+    by_sign = step == "add_saturate" and value.signed and not in_order
+    may_not_fit = not checked.any_value and not element.min <= value.min <= value.max <= element.max
+    unpacked = np.dtype(f"{element.kind}{element.unpacked.bits // 8}")
+    own = {
+        "low": limits.min,
+        "high": limits.max,
+        "index_scan": 0 if checked.any_index else function_address(indexed_steps.scan_step, index),
+        "value_scan": function_address(indexed_steps.scan_step, value) if listed and (by_sign or may_not_fit) else 0,
+        "by_sign": int(by_sign),
+        "trusted": int(trusted),
+        "gathers": int(isinstance(program, Gather)),
+        "in_parallel": int(not in_order),
+        "tally_bytes": indexed_steps.tally_element(step, element).unpacked.bits // 8 if step else 0,
+        "board": team.BOARD.ctypes.data,
+        "recruit": team.recruit,
+        "locks": indexed_steps.LOCKS.ctypes.data,
+        "array_type": np.ndarray,
+        "empty": np.empty,
+        "dtype": unpacked,
+        "item_bytes": unpacked.itemsize,
+    }
+    return _ListEntry.bind(_list_entry, variant, element, **own)
+
+
+def _as_array(listed: View) -> NDArray[Any]:
+    data: NDArray[Any] = listed.data
+    steps = (listed.strides[0] // 8,)
+    is_all = type(data) is np.ndarray and (data.shape, data.strides) == (listed.shape, steps)
+    return data if is_all else as_strided(data, listed.shape, steps)
+
+
+def compile_indexed(program: Gather | Scatter | Atomic | Checked, refused: Refused) -> Plan:
+    if isinstance(program, Checked):
+        if isinstance(program.program, Atomic):
+            return _compile_single(program.program, program.any_value)
+        return _compile_lists(program)
     if isinstance(program, Atomic):
-        return compile_atomic(program)
-    return functools.partial(scatter, program) if isinstance(program, Scatter) else gather
+        single = _compile_single(program, True)
+
+        def at_position(operands: Operands) -> Any:
+            view, position, *numbers = operands
+            old = single((view.with_layout((), (), position), (), *numbers))
+            return None if program.name == "store" else old
+
+        return at_position
+
+    @functools.cache
+    def entry(*elements: Element | None) -> Plan:
+        return _compile_lists(Checked(program, elements, any_index=True, any_value=True), trusted=True)
+
+    def on_lists(operands: Operands) -> None:
+        view, indices, values = operands
+        element, listed = (values.element, _as_array(values)) if isinstance(values, View) else (None, values)
+        entry(view.element, indices.element, element)((view, _as_array(indices), listed))
+
+    return on_lists

@@ -72,9 +72,9 @@ def test_what_cannot_work_does_not_compile():
 
     for function, array, message in [
         (store, pk.frombuffer(b"\0", pk.int4), "read-only"),
-        (store, pk.zeros((2, 2)), "an integer for each"),
+        (lambda a: pk.store(a, 0, 1), pk.zeros((2, 2)), "an integer for each"),
         (lambda a: a[0, 0], pk.zeros(2), "too many indices"),
-        (lambda a: a[1:], pk.zeros(2), "only integers"),
+        (lambda a: a[np.arange(1)], pk.zeros(2), "only integers"),
         (lambda a: pk.atomic.add(a, 0, 1), pk.zeros(20, pk.uint3), "straddle"),
     ]:
         with pytest.raises(TypingError, match=message):

@@ -9,7 +9,13 @@ from ..core import emulation
 from ..core.builder import Value
 from ..core.element import Element
 from ..core.layout import Placement, StoreMode
-from .llvm import LlvmMemory
+from .llvm import LlvmMemory, integer_type
+
+WINDOW_BYTES = 8
+# Where a vector's lanes have different windows, LLVM would gather 64-bit ones, which on many x86 processors takes three
+# times as long as scalar code. It gathers no 63-bit ones. It then assumes that the 64th bit is zero, which is not so
+# here: fields stay below the 63rd, so that LLVM always has to mask off what lies above them.
+_WINDOW, _USABLE_BITS = integer_type(8 * WINDOW_BYTES - 1), 8 * WINDOW_BYTES - 2
 
 
 class Access(NamedTuple):
@@ -28,6 +34,27 @@ class Access(NamedTuple):
 
     def load(self, words: LlvmMemory, position: Value) -> Value:
         return self._widened(emulation.load(*self._locate(words, position), self.element))
+
+    def load_in_row(self, words: LlvmMemory, start: Value, index: Value) -> Value:
+        """Element ``index`` of a row with no gaps, in a form that LLVM vectorises. It reads `WINDOW_BYTES` at once.
+
+        A few neighbours share a window, whose address depends only on ``index // few``. In a loop that counts from 0,
+        LLVM sees that the lanes of a vector agree on it, loads it once, and shifts each lane by its own amount.
+        """
+        b, bits = words.builder, self.element.bits
+        few = next((n for n in (8, 4, 2) if n * bits % 4 == 0 and n * bits + n * bits % 8 + 7 <= _USABLE_BITS), None)
+        if few is None:
+            byte, shift = start + index * bits >> 3, start + index * bits & 7
+        else:  # If the neighbours fill an odd number of half bytes, every other window starts half a byte early.
+            group, half_bytes = index // few, few * bits // 4
+            byte = (start >> 3) + (group * half_bytes >> 1 if half_bytes % 2 else group * (half_bytes // 2))
+            shift = (start & 7) + index % few * bits + (group & half_bytes % 2) * 4
+        address = b.ir.bitcast(replace(words, word_bits=8).address(byte), _WINDOW.as_pointer())
+        window = b.wrap(b.ir.load(address, align=1)).resize(64)
+        if self.element.signed:
+            return (window << (64 - bits) - shift).ashr(64 - bits)
+        field = window >> shift & self.element.mask
+        return field.ne(0).resize(64) if self.element.boolean else field
 
     def store(self, words: LlvmMemory, position: Value, value: Value, how: StoreMode = "clear_set") -> None:
         """``value`` is at least as wide as the element."""

@@ -1,22 +1,36 @@
-"""The Numba type of a packed array, and its passage between Python and compiled code."""
+"""The Numba types of a packed array and of its dtype, and their passage between Python and compiled code."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from numba import from_dtype, types
 from numba.core import cgutils
-from numba.extending import NativeValue, box, make_attribute_wrapper, models, register_model, unbox
+from numba.core.errors import TypingError
+from numba.core.imputils import lower_constant
+from numba.core.typeconv import Conversion
+from numba.extending import (
+    NativeValue,
+    box,
+    lower_cast,
+    make_attribute_wrapper,
+    models,
+    register_model,
+    typeof_impl,
+    unbox,
+)
 
 from packedarray_kernels.core.device import View
+from packedarray_kernels.core.element import Element
 from packedarray_kernels.core.fingerprint import FINGERPRINT
+from packedarray_kernels.core.layout import Placement
 from packedarray_kernels.emit.access import Access
 
 from ... import _devices
-from ..._dtypes import BY_ELEMENT, numpy_dtype
+from ..._dtypes import BY_ELEMENT, DType, element_of, numpy_dtype
 from ..._planning.operands import wrap
 
 # Part of every type, so that a user's ``cache=True`` never gives back code from another release.
@@ -24,7 +38,7 @@ _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.g
 _RELEASE = hashlib.sha256(FINGERPRINT.encode() + _SOURCES).hexdigest()[:8]
 
 
-class PackedType(types.Type):  # type: ignore[misc]
+class PackedType(types.IterableType):  # type: ignore[misc]
     """The words, then the shape, the strides and the offset, all in 64 bits."""
 
     def __init__(self, access: Access, ndim: int, mutable: bool, device: str) -> None:
@@ -55,6 +69,46 @@ class PackedType(types.Type):  # type: ignore[misc]
     def with_ndim(self, ndim: int) -> PackedType:
         return PackedType(self.access, ndim, self.mutable, self.device)
 
+    @property
+    def iterator_type(self) -> RowIteratorType:
+        if not self.ndim:
+            raise TypingError("iteration over a 0-d array")
+        return RowIteratorType(self)
+
+    def unify(self, context: Any, other: Any) -> PackedType | None:
+        """One variable may hold arrays of several layouts. It gets the code that is right for them all."""
+        if not isinstance(other, PackedType) or other.access.element is not self.access.element:
+            return None
+        if (other.ndim, other.device) != (self.ndim, self.device):
+            return None
+        loosest = max(self.access, other.access, key=lambda access: get_args(Placement).index(access.placement))
+        return PackedType(loosest, self.ndim, self.mutable and other.mutable, self.device)
+
+    def can_convert_to(self, context: Any, other: Any) -> Any:
+        return Conversion.safe if self.unify(context, other) == other else None
+
+
+class RowIteratorType(types.SimpleIteratorType):  # type: ignore[misc]
+    def __init__(self, array: PackedType) -> None:
+        self.array = array
+        super().__init__(f"iter({array})", array.with_ndim(array.ndim - 1) if array.ndim > 1 else array.scalar)
+
+
+class PackedDTypeType(types.DTypeSpec, types.Opaque):  # type: ignore[misc]
+    """It has no value at run time. As in Python, NumPy's functions take it for the unpacked dtype."""
+
+    def __init__(self, element: Element) -> None:
+        self.element = element
+        super().__init__(f"packed dtype({BY_ELEMENT[element]})")
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return self.name, _RELEASE
+
+    @property
+    def dtype(self) -> Any:
+        return from_dtype(numpy_dtype(self.element))
+
 
 _packed_type = functools.cache(PackedType)
 
@@ -73,6 +127,41 @@ class _Model(models.StructModel):  # type: ignore[misc]
 
 for _name in ("words", "shape", "bit_strides", "bit_offset"):
     make_attribute_wrapper(PackedType, _name, _name)
+
+
+@lower_cast(PackedType, PackedType)  # type: ignore[untyped-decorator]
+def _loosen(context: Any, ir_builder: Any, source: PackedType, target: PackedType, array: Any) -> Any:
+    return array
+
+
+@register_model(RowIteratorType)
+class _IteratorModel(models.StructModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, numba_type: RowIteratorType) -> None:
+        members = [("index", types.EphemeralPointer(types.int64)), ("array", numba_type.array)]
+        super().__init__(manager, numba_type, members)
+
+
+register_model(PackedDTypeType)(models.OpaqueModel)
+
+
+@lower_constant(PackedDTypeType)  # type: ignore[untyped-decorator]
+def _constant_dtype(context: Any, *_: Any) -> Any:
+    return context.get_dummy_value()
+
+
+@unbox(PackedDTypeType)  # type: ignore[untyped-decorator]
+def _unbox_dtype(numba_type: PackedDTypeType, dtype: Any, c: Any) -> Any:
+    return NativeValue(c.context.get_dummy_value())
+
+
+@box(PackedDTypeType)  # type: ignore[untyped-decorator]
+def _box_dtype(numba_type: PackedDTypeType, value: Any, c: Any) -> Any:
+    return c.pyapi.unserialize(c.pyapi.serialize_object(BY_ELEMENT[numba_type.element]))
+
+
+@typeof_impl.register(DType)  # type: ignore[untyped-decorator]
+def _dtype_type(dtype: DType, context: Any) -> PackedDTypeType:
+    return PackedDTypeType(element_of(dtype))
 
 
 def _host_fields(array: Any) -> tuple[Any, ...]:

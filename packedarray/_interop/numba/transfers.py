@@ -1,0 +1,193 @@
+"""Whole arrays in the code being emitted: storing one in another, and reducing one, a row at a time."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import weakref
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from numba import types
+from numba.core.errors import TypingError
+from numba.np.numpy_support import as_dtype
+
+from packedarray_kernels.core import expression
+from packedarray_kernels.core.builder import Value
+from packedarray_kernels.core.element import Element, Overflow
+from packedarray_kernels.core.expression import Expression
+from packedarray_kernels.cpu import rows
+from packedarray_kernels.cpu.jit import Emitter, define_function
+
+from ..._dtypes import BY_ELEMENT
+from .defining import Code, Typed
+from .model import PackedType
+from .views import EmittedView
+
+NUMBERS = (types.Integer, types.Boolean, types.Float)
+
+# For each module being emitted, the row functions that it already has.
+_defined: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+def element_of_type(given: Any) -> Element:
+    """That of a packed array, an ordinary one or a number."""
+    if isinstance(given, PackedType):
+        return given.access.element
+    scalar = given.dtype if isinstance(given, types.Array) else given
+    if not isinstance(scalar, NUMBERS):
+        raise TypingError(f"a packed array takes its values from arrays and numbers that are real, not from {given}")
+    return Element(as_dtype(scalar).kind, 8 * as_dtype(scalar).itemsize)
+
+
+def require_mutable(target: Any) -> None:
+    if not target.mutable:
+        raise TypingError(f"cannot store into a read-only {'packed ' * isinstance(target, PackedType)}array")
+
+
+def check_source(target: Any, source: Any) -> None:
+    require_mutable(target)
+    if isinstance(source, types.List | types.BaseTuple):
+        raise TypingError(f"in a kernel, values to store must be an array or a number: pass {source} to np.array first")
+    element_of_type(source), element_of_type(target)
+
+
+class _Rows(NamedTuple):
+    """Any array, by the address of its first bit and strides in bits. For a number, ``start`` is its own bits."""
+
+    start: Value
+    shape: list[Value]
+    strides: list[Value]
+    leaf: Expression
+    packed: bool
+
+    @classmethod
+    def of(cls, code: Code, given: Typed) -> _Rows:
+        code.require_cpu()
+        b, element = code.b, element_of_type(given.type)
+        if isinstance(given.type, NUMBERS):
+            bits = (
+                code.ir.bitcast(given.value, b.constant(0, element.bits).handle.type)
+                if element.kind == "f"
+                else given.value
+            )
+            return cls(b.wrap(bits).resize(64), [], [], expression.scalar(0, element), False)
+        if packed := isinstance(given.type, PackedType):
+            view = EmittedView.of(code, given)
+            data, offset, shape, strides = view.storage.data, view.offset, view.shape, view.strides
+        else:
+            array = code.context.make_array(given.type)(code.context, code.ir, given.value)
+            data, offset, shape = array.data, b.integer(0), code.integers(array.shape)
+            strides = [stride * 8 for stride in code.integers(array.strides)]
+        start = b.wrap(code.ir.ptrtoint(data, offset.handle.type)) * 8 + offset
+        return cls(start, shape, strides, expression.array(0, element), packed)
+
+    def is_empty(self) -> Value:
+        return functools.reduce(
+            operator.or_, (length.eq(0) for length in self.shape), self.start.builder.constant(0, 1)
+        )
+
+    def span(self) -> tuple[Value, Value]:
+        """The first bit of the lowest element, and the bit after the highest."""
+        reaches = [stride * (length - 1) for length, stride in zip(self.shape, self.strides, strict=True)]
+        low = sum((reach.minimum(0) for reach in reaches), self.start)
+        return low, sum((reach.maximum(0) for reach in reaches), self.start + self.leaf.element.bits)
+
+
+@contextmanager
+def _each_row(code: Code, *arrays: _Rows) -> Iterator[list[Value]]:
+    """Loop over the longest rows that arrays of one shape share: the count, then each array's start and stride."""
+    b, shape = code.b, list(arrays[0].shape)
+    count, steps, merging = b.integer(1), [b.integer(x.leaf.element.bits) for x in arrays], b.constant(1, 1)
+    for axis in reversed(range(len(shape))):
+        follows = [x.strides[axis].eq(count * step) for x, step in zip(arrays, steps, strict=True)]
+        merging &= count.eq(1) | shape[axis].eq(1) | functools.reduce(operator.and_, follows)
+        starts_row = merging & count.eq(1) & shape[axis].ne(1)
+        steps = [starts_row.select(x.strides[axis], step) for x, step in zip(arrays, steps, strict=True)]
+        count, shape[axis] = merging.select(count * shape[axis], count), (~merging).select(shape[axis], 1)
+    with ExitStack() as loops:
+        starts = [x.start for x in arrays]
+        for axis, length in enumerate(shape[:-1]):
+            k = loops.enter_context(b.loop(0, length))
+            starts = [start + k * x.strides[axis] for x, start in zip(arrays, starts, strict=True)]
+        yield [count, *(value for pair in zip(starts, steps, strict=True) for value in pair)]
+
+
+def _call_row(code: Code, emit: Emitter, arguments: list[Value], *specialisation: Hashable) -> Value:
+    functions, key = _defined.setdefault(code.ir.module, {}), (emit, *specialisation)
+    if key not in functions:
+        functions[key] = define_function(code.b, emit, *specialisation).handle.operands[0].name
+    return code.b.wrap(code.ir.call(code.ir.module.globals[functions[key]], [x.handle for x in arguments]))
+
+
+def _fold(code: Code, source: _Rows, root: Expression, name: str, initial: int) -> Value:
+    result = code.b.variable(initial)
+    with _each_row(code, source) as row:
+        result.value = _call_row(code, rows.fold_row, [*row, result.value], root, source.packed, name)
+    return result.value
+
+
+def reduce(code: Code, array: Typed, name: str, element: Element, initial: int) -> Value:
+    """Convert a packed array's values to an ``element``, and combine them by "add", "minimum" or "maximum"."""
+    source = _Rows.of(code, array)
+    return _fold(code, source, expression.convert(source.leaf, element), name, initial)
+
+
+def check_values(code: Code, values: Typed, element: Element, overflow: Overflow) -> None:
+    """Raise if storing these values would."""
+    source = _Rows.of(code, values)
+    for policy in dict.fromkeys(("saturate", overflow)):  # Only NaN cannot saturate.
+        if (root := expression.convert(source.leaf, element, policy)).can_fault:
+            refused = _fold(code, source, root, "faults", 0).ne(0)
+            if policy == "saturate" or element.boolean:
+                code.raise_if(refused, ValueError, "cannot convert NaN to a packed dtype")
+                continue
+            code.raise_if(
+                refused,
+                OverflowError,
+                f"a value is out of range for {BY_ELEMENT[element]}, which holds {element.min} to {element.max}; "
+                "use a wider dtype, or overflow='wrap' or 'saturate'",
+            )
+
+
+def _broadcast(code: Code, source: _Rows, shape: list[Value]) -> _Rows:
+    one, missing = code.b.integer(1), len(shape) - len(source.shape)
+    lengths, strides = [one] * missing + source.shape, [one] * missing + source.strides
+    for length, wanted in zip(lengths, [one] * -missing + shape, strict=True):
+        message = "could not broadcast the values to the shape of the target"
+        code.raise_if(length.ne(1) & length.ne(wanted), ValueError, message)
+    strides = [length.ne(1).select(stride, 0) for length, stride in zip(lengths, strides, strict=True)]
+    return source._replace(shape=shape, strides=strides[len(strides) - len(shape) :])
+
+
+@contextmanager
+def _apart_from(code: Code, target: _Rows, source: _Rows) -> Iterator[_Rows]:
+    """The source, or if writing the target could change it, the same layout over a copy of its bytes."""
+    b, start, nrt = code.b, code.b.variable(source.start), code.context.nrt
+    (low, high), (target_low, target_high) = source.span(), target.span()
+    overlaps, copy = (low < target_high) & (target_low < high), b.variable(0)
+    with b.ir.if_then(overlaps.handle, likely=False):
+        first = low >> 6 << 3  # Whole words are copied, and they keep their alignment.
+        byte_count = (high + 63 >> 6 << 3) - first
+        copy.value = b.wrap(b.ir.ptrtoint(nrt.allocate(b.ir, byte_count.handle), low.handle.type))
+        rows.copy_bytes(b.pointer(copy.value), b.pointer(first), byte_count)
+        start.value += (copy.value - first) * 8
+    yield source._replace(start=start.value)
+    with b.when(overlaps):
+        nrt.free(b.ir, b.pointer(copy.value).handle)
+
+
+def assign(code: Code, into: Typed, values: Typed, overflow: Overflow, *, checked: bool = False) -> None:
+    """``into[...] = values``, where at least one is packed. Nothing is written before all is checked."""
+    target, given = _Rows.of(code, into), _Rows.of(code, values)
+    source, root = _broadcast(code, given, target.shape), expression.convert(given.leaf, target.leaf.element, overflow)
+    with code.b.when(~target.is_empty()), ExitStack() as scope:
+        if not checked:
+            check_values(code, values, root.element, overflow)
+        if given.leaf.name == "array":
+            source = scope.enter_context(_apart_from(code, target, source))
+        if root.name == "raise":  # It has been checked, and wrapping the same values shares code with other calls.
+            root = expression.convert(given.leaf, root.element)
+        count, *arguments = scope.enter_context(_each_row(code, source, target))
+        _call_row(code, rows.store_row, [count, *arguments], root, source.packed, target.packed)

@@ -1,0 +1,111 @@
+"""Calls on a whole array or view in ``@njit``: unpacking, packing and reductions."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable
+from typing import Any, get_args
+
+import numpy as np
+from numba import types
+from numba.core.errors import TypingError
+
+from packedarray_kernels.core.element import BOOL, Overflow
+
+from ... import _functions
+from . import transfers
+from .attributes import size_of
+from .creation import new_ordinary, numpy_scalar_type
+from .defining import Code, Meaning, Typed, constant_choice, define, is_absent
+from .model import PackedType
+from .views import EmittedView
+
+
+@define("unpack")
+def _unpack(a: PackedType, dtype: Any = None, out: Any = None) -> Meaning:
+    scalar = a.scalar if is_absent(dtype) else numpy_scalar_type(dtype)
+    result = types.Array(scalar, a.ndim, "C") if is_absent(out) else out
+    if not isinstance(result, types.Array) or result.ndim != a.ndim:
+        raise TypingError(f"out must be a NumPy array with {a.ndim} axes, not {out}")
+    if not is_absent(dtype) and result.dtype != scalar:
+        raise TypingError(f"out has dtype {result.dtype}, but dtype is {scalar}")
+    transfers.check_source(result, a)
+
+    def emit(code: Code, a: Typed, *options: Typed) -> Any:
+        shape = EmittedView.of(code, a).shape
+        if is_absent(out):
+            transfers.assign(code, made := new_ordinary(code, shape, scalar), a, "wrap")
+            return made.value
+        for length, wanted in zip(code.integers(code.fields(options[1]).shape), shape, strict=True):
+            code.raise_if(length.ne(wanted), ValueError, "out must have the shape of the packed array")
+        transfers.assign(code, options[1], a, "wrap")
+        return code.kept(options[1])
+
+    return result, emit
+
+
+define(np.asarray, np.array, first=True)(lambda a, dtype=None: _unpack(a, dtype))
+
+
+@define(_functions.copyto)
+def _copy_to(dst: PackedType, src: Any, overflow: Any = "raise") -> Meaning:
+    transfers.check_source(dst, src)
+    policy = constant_choice("overflow", overflow, get_args(Overflow))
+    return types.none, lambda code, dst, src, _: transfers.assign(code, dst, src, policy)
+
+
+@define("fill")
+def _fill(a: PackedType, value: Any) -> Meaning:
+    if not isinstance(value, transfers.NUMBERS):
+        raise TypingError(f"fill takes a number, not {value}: to store an array, write a[...] = values")
+    transfers.require_mutable(a)
+    return types.none, lambda code, a, value: transfers.assign(code, a, value, "wrap")
+
+
+def _of_one_axis(reduction: Callable[[PackedType], Meaning]) -> Callable[[PackedType], Meaning]:
+    """Python's own function of that name, which runs over the first axis."""
+
+    def definition(a: PackedType) -> Meaning:
+        if a.ndim != 1:
+            raise TypingError(
+                f"Python's reductions need one axis, not {a.ndim}: use the array's method, such as a.sum()"
+            )
+        return reduction(a)
+
+    return definition
+
+
+def _define_reduction(name: str, combine: str, *functions: Any, of_truth: bool = False) -> None:
+    def definition(a: PackedType, axis: Any = None) -> Meaning:
+        if not is_absent(axis):
+            raise TypingError(f"in a kernel, {name} takes no axis: loop over the rows, as in a[i].{name}()")
+        element = BOOL if of_truth else a.access.element
+        initial = {"add": 0, "minimum": element.max, "maximum": element.min}[combine]
+        if combine == "add":
+            result = types.float64 if name == "mean" else types.uint64 if element.kind == "u" else types.int64
+        else:
+            result = types.boolean if of_truth else a.scalar
+
+        def emit(code: Code, a: Typed, *_: Typed) -> Any:
+            size = size_of(EmittedView.of(code, a))
+            if name in ("min", "max"):
+                code.raise_if(
+                    size.eq(0), ValueError, f"zero-size array to reduction operation {combine} which has no identity"
+                )
+            value = code.cast(Typed(transfers.reduce(code, a, combine, element, initial).handle, types.int64), result)
+            return code.ir.fdiv(value, code.cast(Typed(size.handle, types.int64), result)) if name == "mean" else value
+
+        return result, emit
+
+    define(*functions, *[name] * hasattr(np.ndarray, name), first=True)(definition)
+    if name in ("sum", "min", "max", "all", "any"):
+        define(getattr(builtins, name), first=True)(_of_one_axis(definition))
+
+
+_define_reduction("sum", "add", np.sum)
+_define_reduction("mean", "add", np.mean)
+_define_reduction("min", "minimum", np.min, np.amin)
+_define_reduction("max", "maximum", np.max, np.amax)
+_define_reduction("all", "minimum", np.all, of_truth=True)
+_define_reduction("any", "maximum", np.any, of_truth=True)
+_define_reduction("count_nonzero", "add", np.count_nonzero, of_truth=True)

@@ -1,0 +1,54 @@
+"""The row functions of users' kernels, called directly. Through Numba, each width would take a second to compile."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+import packedarray as pk
+from packedarray._dtypes import element_of
+from packedarray_kernels.core import expression
+from packedarray_kernels.core.element import Element
+from packedarray_kernels.cpu import rows
+from packedarray_kernels.cpu.jit import function_address
+from tests.support import Embedded, random_values, wrapped
+
+DTYPES = [pk.bool_, pk.dtype("bool4"), pk.uint2, pk.int3, pk.uint12, pk.int32]
+LAYOUTS = ["dense", "mid_byte", "odd_bit", "reversed", "stepped"]
+
+
+def call(emit, specialisation, *arguments):
+    signature = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (len(arguments) + 1))
+    return signature(function_address(emit, *specialisation))(*arguments)
+
+
+def row_of(array):
+    if isinstance(array, np.ndarray):
+        return 8 * array.ctypes.data, 8 * array.strides[0]
+    return 8 * array.words.ctypes.data + array.bit_offset, array.bit_strides[0]
+
+
+def lengths(dtype):
+    """Within a byte, around a group, and past a buffer."""
+    return [1, 2, 9, 63, 64, 65, 200, 8 * 4096 // dtype.bits + 70]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_rows_pack_unpack_and_reduce(dtype, rng):
+    packed, ordinary = expression.array(0, element_of(dtype)), Element("i", 32)
+    packing = expression.convert(expression.array(0, ordinary), packed.element), False, True
+    unpacking = expression.convert(packed, ordinary), True, False
+    for layout in LAYOUTS:
+        for length in lengths(dtype):
+            held, out = (
+                Embedded(random_values(rng, dtype, length), dtype, layout, rng),
+                np.full(length + 2, 99, np.int32),
+            )
+            call(rows.store_row, unpacking, length, *row_of(held.array), *row_of(out[1:-1]))
+            assert out.tolist() == [99, *held.values.tolist(), 99]
+            for name, start in [("add", 5), ("minimum", dtype.max), ("maximum", dtype.min)]:
+                found = call(rows.fold_row, (packed, True, name), length, *row_of(held.array), start)
+                assert found == getattr(np, name).reduce(held.values.astype(np.int64), initial=start)
+            new = random_values(rng, pk.int32, length)
+            call(rows.store_row, packing, length, *row_of(new), *row_of(held.array))
+            held.check(wrapped(new, dtype))

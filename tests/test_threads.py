@@ -84,13 +84,23 @@ WRITES = {
     "where": lambda a, others, value: np.add(pk.zeros_like(a), value, out=a, where=np.arange(a.size) != 10),
     "rows": lambda a, others, value: a[11:].reshape(-1, 7).__setitem__([0, 1], value) or a[:10].fill(value),
     "strided": lambda a, others, value: [part.fill(value) for part in (a[1::2], a[8::-2], a[12::2])],
+    "long steps": lambda a, others, value: [a[k::29].fill(value) for k in others],
+    "masked steps": lambda a, others, value: [
+        np.copyto(a[k::2], value, where=np.arange(k, a.size, 2) != 10) for k in (0, 1)
+    ],
+    "columns": lambda a, others, value: a.reshape(-1, 24).__setitem__((slice(None), others), value),
+    "reversed": _either_side(lambda part, value: pk.copyto(part[::-1], pk.full_like(part, value))),
+    "transposed": lambda a, others, value: [
+        pk.copyto(a[11:2971].reshape(40, 74), pk.full((74, 40), value, a.dtype).T),
+        a[:10].fill(value),
+    ],
     "fill": _either_side(lambda part, value: part.fill(value)),
     "pack": _either_side(lambda part, value: pk.copyto(part, np.full(part.size, value, np.uint8))),
     "ufunc": _either_side(lambda part, value: np.maximum(pk.zeros_like(part), value, out=part)),
 }
 
 
-@pytest.mark.parametrize("dtype", [pk.uint4, pk.uint3], ids=str)
+@pytest.mark.parametrize("dtype", [pk.uint4, pk.uint3, pk.uint8], ids=str)
 @pytest.mark.parametrize("name", WRITES)
 def test_no_write_loses_a_neighbour(name, dtype):
     assert losses_beside(WRITES[name], dtype) == 0
@@ -101,6 +111,23 @@ def test_the_racy_control_does_lose_a_neighbour():
         pk.scatter(a, others.repeat(2000), value, store="plain")
 
     assert losses_beside(plain, pk.uint4, until_one=True) > 0
+
+
+def _store_by_xor(part, value):
+    """The tempting way to write a step with one atomic. Two threads that both see the old value undo each other."""
+    differences = (part ^ value).unpack()
+    pk.scatter(part, np.arange(part.size), differences, op="xor")
+
+
+@pytest.mark.parametrize("step", [2, 3, 50])
+def test_threads_that_store_the_same_value_do_not_undo_each_other(step):
+    def survives(store, value):
+        a = pk.zeros(400_000, pk.uint3)
+        race(lambda number: store(a[::step], value))
+        return a[::step].min() == value and a.sum() == value * len(a[::step])
+
+    assert all(survives(pk.PackedArray.fill, value) for value in range(1, 8))
+    assert not all(survives(_store_by_xor, 5) for _ in range(2000))
 
 
 def test_atomics_lose_no_step_and_their_control_does():

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from packedarray_kernels.core import expression
 from packedarray_kernels.core.device import Form, Ordinary, View
 from packedarray_kernels.core.element import Element, Overflow
-from packedarray_kernels.core.layout import Region
+from packedarray_kernels.core.layout import Region, Shape
 from packedarray_kernels.core.programs import Plan, Store
 from packedarray_kernels.core.views import crop, is_dense
 
@@ -17,8 +18,8 @@ from .._dtypes import BY_ELEMENT, ResultType, as_result_type, numpy_dtype, unpac
 from .._layout import transposed
 from .._planning import blocks, transfer
 from .._planning.blocks import Grid, Scratch
-from .._planning.cache import plan, required
-from .._planning.operands import adopt_in_place, dtype_of
+from .._planning.cache import common_device, plan, required
+from .._planning.operands import adopt_in_place, dtype_of, require_writeable, unwrap
 from .._planning.values import extremes
 
 _MOST_TABLE_BITS = 16  # A kernel takes a table with an entry for every code.
@@ -77,6 +78,36 @@ def _looking_up(form: Form, entry_bytes: int) -> Plan:
     return required("lookup", form.device, Store(expression.lookup(1, Element("u", 8 * entry_bytes), codes), "given"))
 
 
+def _looking_up_packed(form: Form, element: Element) -> Plan:
+    entries = expression.lookup(1, element.unpacked, expression.array(0, Element("u", form.element.bits)))
+    return required("lookup", form.device, Store(expression.convert(entries, element), "given"))
+
+
+def _by_code(table: NDArray[Any], element: Element) -> NDArray[Any]:
+    """An entry for each pattern of an element's bits."""
+    if len(table) == 1 << element.bits and (element.bits == 1 or not element.boolean):
+        return table
+    codes = np.arange(1 << element.bits)
+    return table.take(codes != 0 if element.boolean else (codes ^ -element.min) + element.min, mode="wrap")
+
+
+def _look_up_packed(table: NDArray[Any], view: View, out: View, shape: Shape) -> None:
+    """Every entry must fit the target, as for an assignment."""
+    if out.shape != shape:
+        raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")
+    common_device(view.form, out.form)
+    require_writeable(out)
+    entries = blocks.values_of(transfer.pack(table, out.element))
+    view = transfer.apart_from(out, view, may_be_same=True)
+    if table.ndim == 1 and view.element.bits <= _MOST_TABLE_BITS and view.size:
+        by_code = transfer.as_target(view.device.upload(_by_code(entries, view.element)))
+        plan(_looking_up_packed, view.form, out.element)((view, by_code, out))
+        return
+    whole_entries = tuple(slice(0, length) for length in table.shape[1:])
+    for region in Grid(view.shape, blocks.budget() // (_INDEX_COST + entries[:1].nbytes)):
+        transfer.assign(crop(out, region + whole_entries), lookup(entries, crop(view, region)))
+
+
 def lookup(table: Any, view: View, out: Ordinary = None) -> Ordinary:
     """``table[view]``. Negative values count from the end, and bools are 0 and 1."""
     table = transfer.downloaded(table) if isinstance(table := adopt_in_place(table), View) else np.asarray(table)
@@ -88,6 +119,9 @@ def lookup(table: Any, view: View, out: Ordinary = None) -> Ordinary:
             if not -len(table) <= value < len(table):
                 raise IndexError(f"value {value} is out of bounds for a table of {len(table)} entries")
     shape = view.shape + table.shape[1:]
+    if isinstance(packed_out := unwrap(out), View):
+        _look_up_packed(table, view, packed_out, shape)
+        return out
     if out is None:
         target = transfer.as_target(out := device.allocate_ordinary(shape, table.dtype))
     else:
@@ -98,10 +132,7 @@ def lookup(table: Any, view: View, out: Ordinary = None) -> Ordinary:
     if 0 in shape:
         return out
     if table.ndim == 1 and dtype.itemsize in (1, 2, 4, 8) and not dtype.hasobject and element.bits <= _MOST_TABLE_BITS:
-        if len(table) != 1 << element.bits or (element.boolean and element.bits > 1):
-            codes = np.arange(1 << element.bits)
-            table = table.take(codes != 0 if element.boolean else (codes ^ -element.min) + element.min, mode="wrap")
-        entries = transfer.as_target(device.upload(table.astype(dtype).view(f"u{dtype.itemsize}")))
+        entries = transfer.as_target(device.upload(_by_code(table, element).astype(dtype).view(f"u{dtype.itemsize}")))
         plan(_looking_up, view.form, dtype.itemsize)((view, entries, target))
         return out
     blocks.require_host("a lookup with this table", view)

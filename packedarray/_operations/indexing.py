@@ -25,7 +25,8 @@ from .._planning.operands import Array, array_leaf, dtype_of, part, require_writ
 from . import selection
 from .selection import Selection, is_array, on_one_axis, parse, select, where_true
 
-_WHOLE_AXIS = slice(None)
+_WHOLE_AXIS, _BOOL = slice(None), np.dtype(np.bool_)
+_LEAST_TO_MASK, _MOST_PER_INDEX = 1 << 14, 16  # In elements: storing by one index takes as long as masking the latter.
 
 
 def _declined(*_: Refusal | Operands) -> None:
@@ -159,12 +160,27 @@ def _putting_by(values: Kind, form: Form, *items: Kind) -> Plan:
     leaf = array_leaf(0, items[0], form.device)
     fill = _filling(values, items[0], form) if len(items) == 1 and leaf and leaf.element.boolean else None
 
+    def by_indices(given: object, view: View, indices: Array) -> object:
+        """One value for many of a large array's columns is stored a word at a time, under a mask of them."""
+        assert store is not None
+        is_large = axis == len(view.shape) - 1 > 0 and view.size >= _LEAST_TO_MASK
+        if (
+            is_large
+            and isinstance(indices, np.ndarray)
+            and indices.size * _MOST_PER_INDEX >= (length := view.shape[axis])
+        ):
+            masked, mask = plan(_filling, values, _BOOL, form), np.zeros(length, np.bool_)
+            if masked and -length <= np.min(indices) <= np.max(indices) < length:
+                mask[indices] = True
+                return masked((given, mask, view))
+        return store((given, view, indices))
+
     def run(operands: Operands) -> None:
         given, view, *key = operands
         if fill and key[0].shape == view.shape:
             done = fill((given, key[0], view))
         else:
-            done = (found := locate(view, *key)) and store((given, *found))
+            done = (found := locate(view, *key)) and by_indices(given, *found)
         if not done:
             otherwise(operands)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import operator
@@ -20,6 +21,7 @@ from packedarray_kernels.core.operations import REDUCTIONS
 from packedarray_kernels.core.programs import Operands, Plan, Reduce, Refusal
 from packedarray_kernels.core.views import crop
 
+from .._devices import view_of
 from .._dtypes import BY_ELEMENT, ResultType, as_result_type, numpy_dtype, unpacked_type
 from .._planning import blocks, partial_results, transfer
 from .._planning.blocks import ROUND_LENGTH, Grid, Scratch
@@ -40,6 +42,7 @@ from .elementwise import wrap_in_place
 NOTHING: Any = np._NoValue  # The default of ``initial``.
 _BOOL, _INTP, _OBJECT = np.dtype(np.bool_), np.dtype(np.intp), np.dtype(object)
 _RESULT_BLOCKS_FOR_KERNEL = 16  # A kernel needs no scratch but its results, so it can make more of them at once.
+_RUNNING_SHARE = 32  # A running total takes this small a share of a block at a time, to stay in the cache.
 _IN_ORDER_BLOCK = 1 << 17  # A megabyte of 64-bit values.
 
 # The rows of `REDUCTIONS` for ufuncs that reduce bools to a bool.
@@ -61,7 +64,7 @@ def _program(ufunc: np.ufunc, element: Element, dtype: np.dtype[Any], counts: bo
 
 
 def over_axes(run: Plan, ndim: int | None, axes: Shape | None, keepdims: bool = False) -> Plan:
-    """A plan that reduces the last axes of a view, as one that reduces these axes."""
+    """A plan that reduces the last axes of views of one shape, as one that reduces these axes."""
     if ndim is None or axes is None:
         return run
     if keepdims and ndim + len(axes) > MAX_AXES:
@@ -79,8 +82,9 @@ def over_axes(run: Plan, ndim: int | None, axes: Shape | None, keepdims: bool = 
     pick = operator.itemgetter(*order, ndim)
 
     def arranged(operands: Operands) -> Any:
-        (view,) = operands
-        return run((view.with_layout(pick((*view.shape, 1))[:-1], pick((*view.strides, 0))[:-1], view.offset),))
+        return run(
+            tuple([x.with_layout(pick((*x.shape, 1))[:-1], pick((*x.strides, 0))[:-1], x.offset) for x in operands])
+        )
 
     return run if order == list(range(ndim)) else arranged
 
@@ -122,6 +126,20 @@ OF_ALL: dict[Callable[..., Any], Request] = {
 }
 
 
+def _reducing_where(
+    ufunc: np.ufunc, dtype: np.dtype[Any], ndim: int, axes: Shape, keepdims: bool, form: Form, mask: Form
+) -> Plan | None:
+    """``(view, mask)`` gives the result without any initial value, or None if it is empty or too large."""
+    if mask.device is not form.device or not (program := _program(ufunc, form.element, dtype, False, len(axes))):
+        return None
+    identity = expression.constant(REDUCTIONS[program.name].identity(element := program.value.element))
+    value = expression.convert(
+        expression.apply("where", expression.array(1, mask.element), program.value, identity), element
+    )
+    run = compiled(form.device, dataclasses.replace(program, value=value), lambda reason, operands: None)
+    return run and over_axes(run, ndim, axes, keepdims)
+
+
 def _working_type(ufunc: np.ufunc, dtype: object, out: Array | None) -> ResultType | None:
     """As in NumPy, ``out`` chooses the type of a sum or a product when ``dtype`` does not."""
     check_outs(out)
@@ -157,8 +175,6 @@ def reduce(
         if out is None and start is None and type(asked) is not Element:
             return result
         result = on_host(view.device, result)
-        if start:
-            ufunc(result, ufunc.reduce(np.empty(0, result.dtype), dtype=result.dtype, **start), out=result)
     else:
         mask, working = as_mask(where), asked if asked is None else unpacked_type(asked)
         mask = None if mask is None else broadcast(mask, view.shape)
@@ -166,7 +182,17 @@ def reduce(
         with np.errstate(all="ignore"):
             sample = ufunc.reduce(np.zeros((1,) * view.ndim, dtype_of(view)), axis, working, keepdims=True, **options)
         axes = checked_axes(axis, view.ndim)
-        result = _by_numpy(ufunc, view, axes, np.asarray(sample).dtype, keepdims, start or {}, mask)
+        result, final = None, np.asarray(sample).dtype
+        if mask is not None and not starts_first and final.kind != "f" and view.ndim <= MAX_AXES // 2:
+            operands = view, view_of(mask)
+            kernel = plan(_reducing_where, ufunc, final, view.ndim, axes, bool(keepdims), view.form, operands[1].form)
+            result = kernel and kernel(operands)
+        if result is None:
+            result, start = _by_numpy(ufunc, view, axes, final, keepdims, start or {}, mask), None
+        else:
+            result = on_host(view.device, result)
+    if start:
+        ufunc(result, ufunc.reduce(np.empty(0, result.dtype), dtype=result.dtype, **start), out=result)
     if isinstance(asked, Element):
         wrap_in_place(result, asked)
     return deliver(view.device, result, out)
@@ -304,16 +330,20 @@ def accumulate(ufunc: np.ufunc, view: View, axis: Any = None, dtype: object = No
         strip, done, carried = crop(view, whole), 0, None
         order = () if flat else [*(k for k in range(view.ndim)[::-1] if k != axis), axis]
         least = 0 if flat else 2 * strip.size // strip.shape[axis] + ROUND_LENGTH
-        for region in Grid(strip.shape, max(blocks.BLOCK_BYTES // 8 // working.itemsize, least), order):
+        for region in Grid(strip.shape, max(blocks.BLOCK_BYTES // _RUNNING_SHARE // working.itemsize, least), order):
             values = transfer.unpack(crop(strip, region), working)
             values = values.reshape(-1) if flat else values
             if carried is not None:
                 head = values[(slice(None),) * axis + (slice(0, 1),)]
                 ufunc(carried, head, out=head)
-            totals = ufunc.accumulate(values, axis, working)
-            carried, along = totals.take([-1], axis), slice(done, done + totals.shape[axis])
+            along = slice(done, done + values.shape[axis])
+            piece = part(out, (along,) if flat else (*lane[:axis], along, *lane[axis + 1 :]))
+            direct = type(piece) is np.ndarray and piece.dtype == working
+            totals = ufunc.accumulate(values, axis, working, piece if direct else None)
+            carried = totals.take([-1], axis)
             if isinstance(asked, Element):
                 wrap_in_place(totals, asked)
-            deliver(view.device, totals, part(out, (along,) if flat else (*lane[:axis], along, *lane[axis + 1 :])))
+            if not direct:
+                deliver(view.device, totals, piece)
             done = along.stop
     return out

@@ -11,17 +11,29 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import NDArray
 
-from packedarray_kernels.core.device import View
+from packedarray_kernels.core import expression
+from packedarray_kernels.core.device import Form, View
 from packedarray_kernels.core.layout import Region, Shape
+from packedarray_kernels.core.programs import Plan, Reduce
 from packedarray_kernels.core.views import crop
 
 from .._dtypes import as_result_type, unpacked_type
 from .._planning import blocks
 from .._planning.blocks import Scratch
+from .._planning.cache import plan, required
 from .._planning.operands import Array, as_mask, broadcast, part
-from .._planning.partial_results import by_results, checked_axes, deliver, fold_blocks, kept_shape, result_limit
-from .reductions import count_nonzero, reduce
+from .._planning.partial_results import (
+    RESULT_BLOCK,
+    by_results,
+    checked_axes,
+    deliver,
+    fold_blocks,
+    kept_shape,
+    result_limit,
+)
+from .reductions import count_nonzero, over_axes, reduce
 
+_INT64 = np.dtype(np.int64)
 _DEVIATION_COST = 9  # The bytes of scratch for each element: a float64, and its mask.
 
 
@@ -67,6 +79,24 @@ def _counts(shape: Shape, axes: Shape, mask: Array | None) -> Any:
     return count(mask, axes, keepdims=True)
 
 
+def _summing_squares(ndim: int, axes: Shape, keepdims: bool, form: Form) -> Plan:
+    squares = expression.apply("square", expression.array(0, form.element))
+    return over_axes(required("var", form.device, Reduce("add", squares, _INT64, len(axes))), ndim, axes, keepdims)
+
+
+def _exact_variance(view: View, axes: Shape, keepdims: bool, count: int, ddof: float) -> Any:
+    """From the sums of the values and of their squares, if integers hold those. Nothing is then lost by subtracting."""
+    whole, bound = count == view.size, count << 2 * view.element.bits
+    if not 0 < view.size <= count * RESULT_BLOCK or bound * (1 if whole else count) >= 1 << 63:
+        return None
+    blocks.require_host("this reduction", view)
+    squares = plan(_summing_squares, view.ndim, axes, keepdims, view.form)((view,))
+    total = reduce(np.add, view, axes, _INT64, keepdims=keepdims)
+    if whole:
+        return np.full(squares.shape, (count * squares.item() - total.item() ** 2) / count / (count - ddof))
+    return (count * squares - total * total) / count / (count - ddof)
+
+
 def _moment(
     order: str,
     view: View,
@@ -80,6 +110,10 @@ def _moment(
 ) -> Any:
     """The sum is exact, and the rest is done in float64."""
     axes = checked_axes(axis if axis is None or where is not True else normalize_axis_tuple(axis, view.ndim), view.ndim)
+    count = math.prod([view.shape[k] for k in axes])
+    plain = order != "mean" and dtype is None and where is True and mean is None and count > max(ddof, 0)
+    if plain and (variance := _exact_variance(view, axes, bool(keepdims), count, ddof)) is not None:
+        return deliver(view.device, np.asarray(variance if order == "var" else np.sqrt(variance)), out)
     if dtype is None and out is None and where is True and mean is None and blocks.is_small(view):
         options = {} if order == "mean" else {"ddof": ddof}
         return getattr(blocks.values_of(view), order)(axes, keepdims=bool(keepdims), **options)

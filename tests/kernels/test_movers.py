@@ -31,6 +31,7 @@ READ_ONLY_VIEWS = {
     "column along short rows": lambda a: np.broadcast_to(a[:301, None], (301, 45)),
     "columns by a mask": lambda a: a.reshape(-1, 1152)[1:, np.arange(1152) % 7 % 3 > 0],
     "columns out of order": lambda a: a.reshape(-1, 1152)[:, np.r_[:900, 5, -1]],
+    "most of a vector": lambda a: a[np.arange(-9000, 9000) * 7 % 30_011 - 15_000],
     "interleaved": lambda a: np.stack([a[1:], a[:-1], a[:0:-1]], -1),
     "windows": lambda a: sliding_window_view(a[:9001], 3),
 }

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import packedarray as pk
 from tests import strategies
-from tests.support import SOME_DTYPES, assert_packed, assert_same, random_values, wrapped
+from tests.support import SOME_DTYPES, Embedded, assert_packed, assert_same, random_values, wrapped
 
 countable = st.sampled_from([*SOME_DTYPES[:8], pk.uint5, pk.dtype("bool2")])
 
@@ -91,3 +91,23 @@ def test_a_short_table_is_checked():
     with pytest.raises(IndexError, match="value 3 is out of bounds for a table of 3"):
         pk.lookup([5, 6, 7], pk.asarray([0, 3], pk.uint4), out=out)
     assert not out.any()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "target"), [(pk.uint2, pk.bool_), (pk.int4, pk.int4), (pk.uint12, pk.uint3), (pk.int21, pk.int4)], ids=str
+)
+@pytest.mark.parametrize("entry", [(), (2,)])
+def test_lookup_into_a_packed_array(dtype, target, entry, rng):
+    codes = random_values(rng, dtype, (3, 401)).clip(max(dtype.min, -8), min(dtype.max, 15))
+    table = random_values(rng, target, (16, *entry))
+    held = Embedded(random_values(rng, target, (3, 401, *entry)), target, "odd_bit", rng)
+    assert pk.lookup(table, pk.asarray(codes, dtype), out=held.array) is held.array
+    held.check(table[codes])
+
+
+def test_lookup_in_place_and_an_entry_that_does_not_fit():
+    a = pk.asarray([0, 1, 2, 3], pk.uint2)
+    pk.lookup([3, 2, 1, 0], a, out=a)
+    with pytest.raises(OverflowError, match="4 is out of range for uint2"):
+        pk.lookup([0, 1, 2, 4], a, out=a)
+    assert a.tolist() == [3, 2, 1, 0]

@@ -156,3 +156,15 @@ def test_a_mask_that_grows_after_it_is_counted_stays_inside_the_result():
     shape = chosen.shape()
     mask[:] = True
     assert sum(indices.size for _, _, indices in chosen.pieces(shape)) == 3
+
+
+@pytest.mark.parametrize("columns", [np.arange(-150, 150, 7), np.arange(301) % 3 == 0])
+def test_one_value_for_many_columns(columns, rng):
+    values = rng.integers(-4, 4, (70, 301), np.int8)
+    a = pk.asarray(values, pk.int3)
+    a[1:, columns] = values[1:, columns] = -3
+    with pytest.raises(IndexError, match="301 is out of bounds for axis 1"):
+        a[:, np.arange(302)] = 0
+    with pytest.raises(OverflowError):
+        a[:, columns] = 4
+    assert a.tolist() == values.tolist()

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from ..core.builder import Value
-from . import reading, writing
+from . import reading, selecting, writing
 from .jit import Emitter, function_address
 from .objects import Object
 from .patterns import Pattern, pattern_code, read_pattern
@@ -20,6 +20,8 @@ from .vectors import Pointer
 from .walks import Walk
 
 LEAST_FOR_PATTERNS = 8192  # Fewer elements do not repay the compiling.
+_LEAST_FOR_SELECTING = 2048
+_MOST_UNPACKED_PER_INDEX = 16  # Unpacking this many takes as long as picking one from its word.
 _LEAST_TILE_ROWS, _LEAST_TILE_COLUMNS = 8, 32
 _WIDTHS = 65
 
@@ -32,18 +34,19 @@ _GENERAL: list[tuple[Emitter, *tuple[Hashable, ...]]] = [
     (reading.read_each, True),
     (reading.copy_bits,),
     (writing.write_dense,),
-    (reading.read_kept,),
+    (selecting.read_kept,),
     *((writing.write_words, masked, sparse) for masked in (False, True) for sparse in (False, True)),
 ]
 _BY_WIDTH: list[tuple[Emitter, *tuple[Hashable, ...]]] = [
     (writing.write_each, False),
     (writing.write_each, True),
     (read_tile,),
+    (selecting.read_unpacking,),
 ]
 _DENSE, _REPEATED, _WINDOWS, _STEPPED, _INDEXED, _COPY_BITS, _WRITE_DENSE, _KEPT, _WRITE_WORDS, *_ = range(
     len(_GENERAL)
 )
-_WRITE_STEPPED, _WRITE_INDEXED, _TILE, _COUNT = range(len(_GENERAL), len(_GENERAL) + 4 * _WIDTHS, _WIDTHS)
+_WRITE_STEPPED, _WRITE_INDEXED, _TILE, _UNPACKING, _COUNT = range(len(_GENERAL), len(_GENERAL) + 5 * _WIDTHS, _WIDTHS)
 
 ADDRESSES = np.zeros(_COUNT, np.int64)
 
@@ -77,18 +80,24 @@ class Movers:
         b, bits, stride, code = self.b, walk.bits, walk.axis(0).stride, self.b.variable(0)
         with b.when((size >= LEAST_FOR_PATTERNS) & (walk.ndim.ne(1) | stride.ne(bits))):
             code.value = pattern_code(walk, by_rows)
-        kept = b.variable(b.constant(0, 1))
         close = (stride > bits) & (stride + bits <= reading.WINDOW_BITS) & int(b.moves_bits)
         number = stride.eq(0).select(bits.like(_REPEATED), close.select(bits.like(_WINDOWS), _STEPPED))
         number = (
             walk.axis(0).index_step.ne(0).select(bits.like(_INDEXED), stride.eq(bits).select(bits.like(_DENSE), number))
         )
-        with b.when(number.eq(_INDEXED) & (size >= LEAST_FOR_PATTERNS) & int(b.moves_bits)):
-            kept.value = reading.mark_kept(walk, size)
-        number = kept.value.select(bits.like(_KEPT), number)
+        chosen = b.variable(number)
+        with b.when(number.eq(_INDEXED) & (size >= _LEAST_FOR_SELECTING) & walk.index_stride.eq(bits)):
+            limit = walk.index_limit
+            many = (limit <= walk.axis(0).length * _MOST_UNPACKED_PER_INDEX) & (
+                walk.axis(0).length >= _LEAST_TILE_COLUMNS
+            )
+            with b.when(many & (bits <= WIDEST_BITS) & (limit * bits.maximum(8) <= selecting.LONGEST_UNPACKED_BITS)):
+                chosen.value, walk.copy_bits = bits + _UNPACKING, self._address(bits.like(_COPY_BITS))
+            if b.moves_bits:
+                chosen.value = selecting.mark_kept(walk, size).select(bits.like(_KEPT), chosen.value)
         with b.either(code.value.eq(0)) as (general, patterned):
             with general:
-                walk.mover = self._address(number)
+                walk.mover = self._address(chosen.value)
             with patterned:
                 walk.mover, walk.copy_bits = self.compile.ask(code.value), self._address(bits.like(_COPY_BITS))
 

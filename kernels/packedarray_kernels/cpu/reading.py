@@ -15,8 +15,6 @@ from .walks import Walk
 
 WINDOW_BITS = 57  # What is left of eight bytes, when the first may start at its last bit.
 _COPY_LANES = 4
-_LONGEST_MARKED_BITS = 1 << 21  # The marks for a row are on the stack.
-_LEAST_MARKED_ROWS = 4  # Marking takes about as long as reading two rows by their indices.
 
 
 def ones(count: Value) -> Value:
@@ -67,7 +65,7 @@ def copy_words(target: Pointer, bit: Value, word_count: Value) -> None:
             copy(word, 1)
 
 
-class _Appender:
+class Appender:
     """Builds a dense stream in a private buffer, with its unfinished word in a register."""
 
     def __init__(self, buffer: Pointer, pitch: Value) -> None:
@@ -115,16 +113,14 @@ class _Appender:
 
 def copy_bits(b: VectorBuilder, target: Value, source: Value, count: Value) -> Value:
     """Continue a private stream at the bit ``target``. Gives what a mover does."""
-    writer = _Appender(b.pointer(target), count.like(0))
+    writer = Appender(b.pointer(target), count.like(0))
     writer.move_to(target)
     writer.append_stream(source, count)
     return writer.finish()
 
 
-def _each_row(
-    walk: Walk, buffer: Pointer, start: Value, count: Value, pitch: Value, emit: Callable[..., None]
-) -> Value:
-    writer = _Appender(buffer, pitch)
+def each_row(walk: Walk, buffer: Pointer, start: Value, count: Value, pitch: Value, emit: Callable[..., None]) -> Value:
+    writer = Appender(buffer, pitch)
     with walk.rows(start, count) as (bit, index_address, length):
         emit(writer, bit, index_address, length)
         writer.end_row()
@@ -149,9 +145,7 @@ def _per_word(bits: Value) -> Value:
 def read_dense(b: VectorBuilder, operand: Pointer, buffer: Pointer, start: Value, count: Value, pitch: Value) -> Value:
     """For rows with no gaps."""
     bits = Walk(operand).bits
-    return _each_row(
-        Walk(operand), buffer, start, count, pitch, lambda out, bit, _, n: out.append_stream(bit, n * bits)
-    )
+    return each_row(Walk(operand), buffer, start, count, pitch, lambda out, bit, _, n: out.append_stream(bit, n * bits))
 
 
 def read_repeated(
@@ -163,7 +157,7 @@ def read_repeated(
     word_bits = _per_word(bits) * bits
     copies = spaced_mask(b, bits.like(1), bits, word_bits - 1)[0]  # Multiplying by ..0001 0001 copies along a word.
 
-    def emit(out: _Appender, bit: Value, index_address: Value, length: Value) -> None:
+    def emit(out: Appender, bit: Value, index_address: Value, length: Value) -> None:
         word, total, first = (load(bit) & ones(bits)) * copies, length * bits, out.end.value * 8 + out.filled.value
         long = total > 8 * (CACHE_LINE + 16)
         with b.loop(0, long.select(total.like(8 * (CACHE_LINE + 8)), total), word_bits) as done:
@@ -177,7 +171,7 @@ def read_repeated(
                 b.pointer(at).store(line)
             out.move_to(first + total)
 
-    return _each_row(walk, buffer, start, count, pitch, emit)
+    return each_row(walk, buffer, start, count, pitch, emit)
 
 
 def read_windows(
@@ -189,14 +183,14 @@ def read_windows(
     mask, per_window = spaced_mask(b, bits, stride, WINDOW_BITS - bits)
     picked_bits, step = per_window * bits, per_window * stride
 
-    def emit(out: _Appender, first_bit: Value, index_address: Value, length: Value) -> None:
+    def emit(out: Appender, first_bit: Value, index_address: Value, length: Value) -> None:
         bit, left = b.variable(first_bit), b.variable(length * bits)
         with b.repeat_while(lambda: left.value > picked_bits):
             out.append(b.extract_bits(load(bit.value), mask), picked_bits)
             bit.value, left.value = bit.value + step, left.value - picked_bits
         out.append(b.extract_bits(load(bit.value), mask) & ones(left.value), left.value)
 
-    return _each_row(walk, buffer, start, count, pitch, emit)
+    return each_row(walk, buffer, start, count, pitch, emit)
 
 
 def read_each(
@@ -207,7 +201,7 @@ def read_each(
     bits, load, moved_by = walk.bits, _windows(walk), walk.index_reader()
     per_word, step = _per_word(bits), walk.axis(0).index_step if indexed else walk.axis(0).stride
 
-    def emit(out: _Appender, first_bit: Value, first_index: Value, length: Value) -> None:
+    def emit(out: Appender, first_bit: Value, first_index: Value, length: Value) -> None:
         cursor = b.variable(first_index if indexed else first_bit)
         with b.loop(0, length, per_word) as done:
             wanted, word = per_word.minimum(length - done), b.variable(0)
@@ -218,48 +212,4 @@ def read_each(
                 word.value, cursor.value = word.value >> (bits & 63) | found << 64 - bits, cursor.value + step
             out.append(word.value >> 64 - wanted * bits, wanted * bits)
 
-    return _each_row(walk, buffer, start, count, pitch, emit)
-
-
-def mark_kept(walk: Walk, size: Value) -> Value:
-    """If every row keeps the same many elements, in their order, mark their bits at ``kept``. Gives whether it did."""
-    b, bits, count, indices = walk.b, walk.bits, walk.axis(0).length, walk.b.pointer(walk.indices)
-    row_bits, suits = walk.index_limit * bits, b.variable(walk.index_stride.eq(bits))
-    suits.value &= (row_bits <= _LONGEST_MARKED_BITS) & (row_bits <= count * 64) & (count * _LEAST_MARKED_ROWS <= size)
-    with b.loop(1, walk.ndim) as axis:
-        suits.value &= walk.axis(axis).index_step.eq(0)
-    with b.when(suits.value):
-        marks, last, k = b.stack((row_bits >> 3) + 24), b.variable(-1), b.variable(0)
-        with b.loop(0, (row_bits >> 6) + 2) as word:
-            marks[word] = 0
-        with b.repeat_while(lambda: suits.value & (k.value < count)):
-            index = indices[k.value]
-            suits.value, bit = (index > last.value) & (index < walk.index_limit), index * bits
-            with b.when(suits.value):
-                marks[bit >> 6] |= ones(bits) << (bit & 63)
-                marks[(bit >> 6) + 1] |= spilled(ones(bits), bit & 63)
-            last.value, k.value = index, k.value + 1
-        walk.kept = marks.address
-    return suits.value
-
-
-def read_kept(b: VectorBuilder, operand: Pointer, buffer: Pointer, start: Value, count: Value, pitch: Value) -> Value:
-    """For rows that `mark_kept` has marked. One instruction picks all that a word has of them."""
-    walk = Walk(operand)
-    bits, marks, moved_by = walk.bits, walk.kept * 8, walk.index_reader()
-    row_bits = walk.index_limit * bits
-
-    def emit(out: _Appender, row: Value, first_index: Value, length: Value) -> None:
-        bit, left = b.variable(moved_by(first_index)), b.variable(length * bits)
-        with b.repeat_while(lambda: (left.value > 0) & (bit.value < row_bits)):
-            wanted = (row_bits - bit.value).minimum(64)
-            mask = read_bits(b, marks + bit.value, wanted)
-            picked, found = b.extract_bits(read_bits(b, row + bit.value, wanted), mask), b.count_ones(mask)
-            with b.either(found > left.value) as (too_many, enough):
-                with too_many:
-                    out.append(picked & ones(left.value), left.value)
-                with enough:
-                    out.append(picked, found)
-            bit.value, left.value = bit.value + 64, left.value - found
-
-    return _each_row(walk, buffer, start, count, pitch, emit)
+    return each_row(walk, buffer, start, count, pitch, emit)

@@ -16,6 +16,7 @@ from .objects import Object
 from .vectors import Pointer, Record, Slot, round_up
 
 PAGE_BITS = 8 * 4096  # No machine has smaller pages, so reading on to the end of one cannot fault.
+_INDEX_LANES = 8
 
 
 class Axis(Record):
@@ -98,9 +99,17 @@ class Walk(Record):
             count.value *= own.length
         self.ndim = self.ndim + indices.ndim - 1
         signs, limit, values = b.variable(0), self.index_limit, b.pointer(self.indices)
-        with b.loop(0, dense.value.select(count.value, 0)) as k:
-            # For an index in range, neither distance from the ends is negative.
-            signs.value |= (limit - 1 - values[k]) | (values[k] + limit)
+        checked = dense.value.select(count.value, 0)
+        for lanes, first, stop in [
+            (_INDEX_LANES, limit.like(0), checked & -_INDEX_LANES),
+            (1, checked & -_INDEX_LANES, checked),
+        ]:
+            found, limits = b.variable(b.constant(0, 64, lanes)), b.splat(limit, lanes)
+            with b.loop(first, stop, lanes) as k:
+                # For an index in range, neither distance from the ends is negative.
+                index = (values + k * 8).load(64, lanes)
+                found.value |= (limits - 1 - index) | (index + limits)
+            signs.value |= b.reduce("or", found.value) if lanes > 1 else found.value
         return count.value.eq(0) | dense.value & (signs.value >= 0)
 
     def fastest_axis(self) -> Value:
@@ -179,16 +188,16 @@ class Walk(Record):
             rest.value, k.value = outer.value, k.value + 1
         return Spot(bit.value, index_address.value, self.axis(0).length - steps[0], self.axis(1).length - steps[1])
 
-    def index_reader(self) -> Callable[[Value], Value]:
+    def index_reader(self, stride: int | None = None) -> Callable[[Value], Value]:
         """What gives how far the index at an address moves an element."""
-        b, limit, stride = self.b, self.index_limit, self.index_stride
+        b, limit, step = self.b, self.index_limit, stride or self.index_stride
 
         def moved_by(index_address: Value) -> Value:
             index = b.variable(b.pointer(index_address)[0])
             # It is negative, or else another thread has changed it since its check.
             with b.ir.if_then((~index.value.less(limit, signed=False)).handle, likely=False):
                 index.value = (index.value + limit).minimum(limit - 1, signed=False)
-            return index.value * stride
+            return index.value * step
 
         return moved_by
 

@@ -14,9 +14,12 @@ from typing import Any
 from . import _creation, _files
 from ._dtypes import DTypeLike
 from ._extras import require
+from ._interop.dask import require_patches
 from ._layout import ShapeLike
 
 _da = require("dask.array", extra="dask")
+
+require_patches()
 
 from ._interop.dask.patches import converted, unpacked  # noqa: E402
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import replace
+from types import FrameType
 from typing import Any, NoReturn
 
 from packedarray_kernels.core.element import BOOL
@@ -11,6 +12,8 @@ from packedarray_kernels.core.element import BOOL
 from .._array import PackedArray
 from .._dtypes import DType
 from .._planning import blocks, transfer
+
+_DASK_PACKAGES = frozenset({"dask", "toolz", "tlz"})
 
 
 def arrow_array(array: PackedArray, type: Any = None) -> Any:
@@ -65,17 +68,23 @@ def numba_type(array: PackedArray) -> Any:
     return array._typed[1]
 
 
-def _patch_dask() -> None:
-    if "dask.array" in sys.modules:
-        from . import dask  # noqa: F401
+def _patch_dask_if_calling() -> None:
+    """Anything may probe an attribute or take a token. Only `dask.array` doing so means that a chunk is packed."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and (module := frame.f_globals.get("__name__", "")).partition(".")[0] in _DASK_PACKAGES:
+        if module.startswith("dask.array."):
+            from .dask import require_patches
+
+            return require_patches()
+        frame = frame.f_back
 
 
 def dask_meta(array: PackedArray) -> NoReturn:
     """Dask asks for this of everything that it makes an array of, which is our cue to load its patches."""
-    _patch_dask()
+    _patch_dask_if_calling()
     raise AttributeError("_meta")
 
 
 def dask_token(dtype: DType) -> tuple[str, str]:
-    _patch_dask()
+    _patch_dask_if_calling()
     return "packedarray", dtype.name

@@ -23,6 +23,7 @@ from .._planning.operands import Array, as_typed, broadcast, dtype_of, part, pro
 from .._planning.values import check_values, extremes, fit_block, fit_number
 from . import elementwise, scatter, selection
 from .selection import Selection, is_array, on_one_axis, parse, select
+from .ufunc_jobs import COMPARISONS
 
 # NumPy mixes uint64 with signed integers in floats, which agree with the kernel only on values below this.
 _EXACT_IN_FLOATS = 1 << 20
@@ -31,7 +32,7 @@ _SAME_ON_FLOATS = frozenset({np.add, np.subtract, np.multiply, np.minimum, np.ma
 # Those that a kernel can do in 64 bits, with neither an error nor a warning to give.
 _COMPILED = _SAME_ON_FLOATS | {
     np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift, np.right_shift, np.logical_and, np.logical_or,
-    np.logical_xor, *elementwise.COMPARISONS,
+    np.logical_xor, *COMPARISONS,
 }  # fmt: skip
 
 

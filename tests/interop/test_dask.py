@@ -1,5 +1,6 @@
 """Dask arrays of packed chunks. The oracle is the same expression on a PackedArray in memory."""
 
+import inspect
 import itertools
 import pickle
 
@@ -96,6 +97,18 @@ np.gradient(a, axis=0)
 np.outer(a[0], b[0])
 np.average(a, weights=b | 1)
 np.linalg.norm(a)
+np.linalg.norm(a, 1, axis=0)
+np.ediff1d(a)
+np.median(a, axis=0)
+np.diff(a, 2, 0, prepend=a[:1])
+np.outer(a[0], a[1])
+np.tensordot(a, a, (1, 1))
+np.einsum("ij,kj->ik", a, b)
+np.vdot(a, a)
+np.pad(a, 1, "maximum") * 3
+np.full_like(a, 3) * 3
+np.nanprod(a | 1, 0, pk.int3)
+np.cov(a)
 """.strip().splitlines()
 
 
@@ -225,6 +238,50 @@ def test_the_patches_load_without_being_imported(source):
         """
     )
     assert printed == "[-20, -60] [-10]\n"
+
+
+def test_the_patches_do_not_reach_ordinary_arrays():
+    xarray = pytest.importorskip("xarray")
+    assert xarray.NamedArray(("a", "b"), da.ones((2, 3))).T.shape == (3, 2)
+    assert inspect.getattr_static(da.ones(2), "__array_namespace__", None) is None
+    assert da.zeros(2, dtype=pk.int4).dtype == np.int8
+    with dask.config.set(array_plugins=[lambda x: x.shape]):
+        assert da.ones(2) == (2,)
+
+
+SNAPSHOT = """
+    import sys, dask, dask.array as da, packedarray as pk
+    def state():
+        owners = [da.Array, *(module for name, module in sys.modules.items() if name.startswith("dask.array"))]
+        found = {(id(o), k): (x, getattr(x, "__code__", 0)) for o in owners for k, x in vars(o).items() if callable(x)}
+        return found, da.chunk_types.is_valid_chunk_type(pk.PackedArray)
+"""
+
+
+def test_only_dask_array_sets_off_the_patches():
+    program = """
+    before, a = state(), pk.zeros(4)
+    assert not hasattr(a, "_meta") and dask.base.tokenize(a.dtype) and dask.delayed(len)(a).compute() == 4
+    assert state() == before
+    da.from_array(a)
+    assert state() != before
+    assert all(getattr(x, "__code__", 0) is code for x, code in before[0].values())
+    """
+    run_python(SNAPSHOT + program)
+
+
+def test_a_dask_that_does_not_fit_is_left_alone():
+    program = """
+    da.routines.diff = da.diff = lambda x: x.map_blocks(lambda chunk: chunk[1:] - chunk[:-1])  # As if it had changed.
+    before = state()
+    for attempt in [lambda: da.from_array(pk.zeros(4))] * 2 + [lambda: __import__("packedarray.dask")]:
+        try:
+            attempt()
+        except RuntimeError as error:
+            print(error)
+    assert state() == before and da.ones(4).sum().compute() == 4
+    """
+    assert run_python(SNAPSHOT + program).count("self-check (ValueError: diff gave") == 3
 
 
 def test_query_planning_is_refused():

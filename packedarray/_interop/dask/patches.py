@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-import types
+import operator
+import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
 from typing import Any, NoReturn
 
 import dask.array as da
 import numpy as np
-from dask.array.core import Array, elemwise, handle_out, load_store_chunk
+from dask.array import chunk_types, core, creation, reductions, routines
+from dask.array.dispatch import percentile_lookup
 
 from ..._array import PackedArray
 from ..._creation import asarray
 from ..._dtypes import DType, packed_or_none
-from ..numpy.fallback import substitute
 from .tracking import is_packed, tracked
+
+_GROWING = (operator.abs, operator.add, operator.mul, operator.neg, operator.pow, operator.sub)
+_TOTALS = (np.nanprod, np.nansum, np.prod, np.sum)
+_OPERATOR_MODULES = frozenset({__name__, "dask.array.core"})
 
 
 def converted(array: Any, convert: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """``convert`` on each chunk. Trying it on the meta checks the arguments, and gives the new meta."""
     meta = convert(np.zeros_like(array._meta), *args, **options)
-    return array.map_blocks(functools.partial(_convert, convert, args, options), meta=meta, token=convert.__name__)
+    return array.map_blocks(functools.partial(_convert, convert, args, options), meta=meta)
 
 
 def _convert(convert: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any], chunk: Any) -> Any:
@@ -35,13 +42,13 @@ def unpacked(x: Any, dtype: Any = None) -> Any:
     return x.astype(np.dtype(x.dtype if dtype is None else dtype)) if is_packed(x) else x
 
 
-def _astype(original: Any, self: Any, dtype: Any, **options: Any) -> Any:
+def _astype(original: Any, self: Any, /, dtype: Any, **options: Any) -> Any:
     if not is_packed(self):
         return original(self, dtype, **options)
     return self if packed_or_none(dtype) is self.dtype else converted(self, PackedArray.astype, dtype, **options)
 
 
-def _view(original: Any, self: Any, *args: Any, **options: Any) -> Any:
+def _view(original: Any, self: Any, /, *args: Any, **options: Any) -> Any:
     if is_packed(self):
         raise TypeError(
             f"Dask would view packed {self.dtype} as if it were {self.dtype.dtype}: "
@@ -59,13 +66,6 @@ def _setitem(original: Any, self: Any, key: Any, value: Any) -> None:
     if isinstance(dtype, DType) and self.dtype is not dtype:
         packed = converted(self, asarray, dtype)
         self._meta, self.dask, self._name = packed._meta, packed.dask, packed.name
-
-
-def _namespace_hook(self: Any) -> Any:
-    """xarray asks the namespace about dtypes that are not NumPy's. Other Dask arrays still have none."""
-    if not is_packed(self):
-        raise AttributeError("'Array' object has no attribute '__array_namespace__'")
-    return self._meta.__array_namespace__
 
 
 class _Target:
@@ -87,40 +87,53 @@ class _Target:
         raise TypeError("workers in other processes cannot store into this PackedArray: pass scheduler='threads'")
 
 
-def _map_blocks(original: Any, self: Any, func: Any, *args: Any, **options: Any) -> Any:
-    if func is load_store_chunk and isinstance(args[0], PackedArray):
-        args = (_Target(args[0]), *args[1:])
-    return original(self, func, *args, **options)
+def _guarded(args: Iterable[Any]) -> list[Any]:
+    return [_Target(x) if isinstance(x, PackedArray) else x for x in args]
 
 
-def _unpacking(original: Any, *args: Any, **options: Any) -> Any:
-    args, options = substitute(substitute((args, options), Array, unpacked), PackedArray, unpacked)
-    return original(*args, **options)
+def _map_blocks(original: Any, self: Any, /, func: Any, *args: Any, **options: Any) -> Any:
+    return original(self, func, *(_guarded(args) if func is core.load_store_chunk else args), **options)
 
 
-def _repacking(overflow: str, original: Any, *args: Any, **options: Any) -> Any:
-    result, given = original(*args, **options), inspect.signature(original).bind(*args, **options).arguments
-    dtype = given.get("dtype") or getattr(next(iter(given.values())), "dtype", None)
-    if not isinstance(dtype, DType) or result.dtype is dtype:
-        return result
-    return converted(result, asarray, dtype, overflow=overflow)
+def _insert_to_ooc(original: Any, *args: Any, **options: Any) -> Any:
+    """How `store` reached its target before it used `map_blocks`."""
+    return original(*_guarded(args), **dict(zip(options, _guarded(options.values()), strict=True)))
 
 
-def _norm(original: Any, x: Any, *args: Any, **options: Any) -> Any:
-    return original(unpacked(x, np.float64), *args, **options)
+def _creating(overflow: str, original: Any, *args: Any, **options: Any) -> Any:
+    made, dtype = original(*args, **options), options.get("dtype")
+    return converted(made, asarray, dtype, overflow=overflow) if isinstance(dtype, DType) else made
 
 
-def _elemwise(original: Any, op: Any, *args: Any, dtype: Any = None, **options: Any) -> Any:
-    """Dask would apply a ufunc's ``dtype`` to its result, which has wrapped at the packed width by then."""
-    if dtype is not None and isinstance(op, np.ufunc) and any(map(is_packed, args)):
-        op, dtype = functools.partial(op, dtype=dtype), None
-    return original(op, *args, dtype=dtype, **options)
+def _padding(original: Any, array: Any, *args: Any, **options: Any) -> Any:
+    padded = original(array, *args, **options)
+    return converted(padded, asarray, array.dtype) if is_packed(array) and padded.dtype is not array.dtype else padded
+
+
+def _formula_module() -> str | None:
+    """The module whose arithmetic `elemwise` is doing, if that is one of Dask's and not its user's."""
+    frame: FrameType | None = sys._getframe()
+    while frame and (module := frame.f_globals.get("__name__", "")) in _OPERATOR_MODULES:
+        frame = frame.f_back
+    return module if frame and module.startswith("dask.array.") else None
+
+
+def _elemwise(original: Any, op: Any, *args: Any, **options: Any) -> Any:
+    if not any(map(is_packed, args)):
+        return original(op, *args, **options)
+    if isinstance(op, np.ufunc) and options.get("dtype") is not None:
+        # Dask would apply the dtype to the result, which has wrapped at the packed width by then.
+        op = functools.partial(op, dtype=options.pop("dtype"))
+    elif op in _GROWING and (module := _formula_module()):
+        # Dask builds diff, norm and others from operators. NumPy's own unpack first, and those of linalg use floats.
+        args = tuple(unpacked(x, np.float64 if module == "dask.array.linalg" else None) for x in args)
+    return original(op, *args, **options)
 
 
 def _handle_out(original: Any, out: Any, result: Any) -> Any:
     """Dask gives ``out`` the dtype of the result, and so the width at which later arithmetic wraps."""
     target = out[0] if isinstance(out, tuple) and out else out
-    if isinstance(target, Array) and (is_packed(target) or is_packed(result)):
+    if isinstance(target, core.Array) and (is_packed(target) or is_packed(result)):
         if not np.can_cast(result.dtype, target.dtype, "same_kind"):
             raise TypeError(f"cannot store {result.dtype} results in an out of {target.dtype}: convert them first")
         packs = is_packed(target)
@@ -130,72 +143,64 @@ def _handle_out(original: Any, out: Any, result: Any) -> Any:
 
 def _accumulating(original: Any, *args: Any, **options: Any) -> Any:
     """With a packed ``dtype``, only the totals within a chunk would wrap at its width."""
-    call = inspect.signature(original).bind(*args, **options)
-    dtype = call.arguments.get("dtype")
-    if not (isinstance(dtype, DType) and is_packed(call.args[0])):
+    if not any(isinstance(x, DType) for x in (*args, options.get("dtype"))):
         return original(*args, **options)
-    out, call.arguments["dtype"] = call.arguments.pop("out", None), dtype.dtype
-    return handle_out(out, unpacked(converted(original(**call.arguments), asarray, dtype, overflow="wrap")))
+    given = inspect.signature(original).bind(*args, **options).arguments
+    if not is_packed(given["x"]) or given.get("chunk", np.sum) not in _TOTALS:
+        return original(*args, **options)
+    dtype, out = given["dtype"], given.pop("out", None)
+    totals = original(**given | {"dtype": dtype.dtype})
+    return core.handle_out(out, unpacked(converted(totals, asarray, dtype, overflow="wrap")))
 
 
-def _matmul(original: Any, a: Any, b: Any) -> Any:
+def _product(original: Any, *args: Any, **options: Any) -> Any:
     """Dask adds up the products of chunks, which would count them where they are bools."""
-    product = original(a, b)
-    logical = (is_packed(a) or is_packed(b)) and all(da.asanyarray(x).dtype.kind == "b" for x in (a, b))
+    product, operands = original(*args, **options), [*args, *(x for k, x in options.items() if k != "axes")][:2]
+    logical = any(map(is_packed, operands)) and all(da.asanyarray(x).dtype.kind == "b" for x in operands)
     return product.astype(bool) if logical else product
 
 
-def _dot(original: Any, *args: Any, **options: Any) -> Any:
-    """As for a PackedArray, products are those of `@`, which widens."""
-    a, b = inspect.signature(original).bind(*args, **options).args
-    if not (is_packed(a) or is_packed(b)) or 0 in (np.ndim(a), np.ndim(b)):
-        return original(a, b)
-    if np.ndim(b) <= 2:
-        return da.matmul(a, b)
-    # Each row of `a` meets each matrix of `b`.
-    rows = da.asanyarray(a)[(..., *[None] * (np.ndim(b) - 1), slice(None))]
-    return da.matmul(rows, b)[..., 0, :]
+def _percentile(chunk: PackedArray, *args: Any, **options: Any) -> Any:
+    return percentile_lookup(chunk.unpack(), *args, **options)
 
 
-def _trampoline(*args: Any, _replacement: Any, **options: Any) -> Any:
-    return _replacement(*args, **options)
+def install(undo: contextlib.ExitStack) -> None:
+    """Wrap the methods and helpers that Dask's functions go through, as those may have been imported already.
 
-
-def _patch(function: Any, replacement: Callable[..., Any]) -> None:
-    """Make a function call ``replacement(original, ...)``.
-
-    The function object itself changes, because rebinding its name would miss whoever has imported it already.
+    Each wrapper hands a call with nothing packed in it straight on.
     """
-    original = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
-    original.__kwdefaults__ = function.__kwdefaults__
-    function.__signature__ = inspect.signature(function)
-    function.__code__, function.__defaults__ = _trampoline.__code__, None
-    function.__kwdefaults__ = {"_replacement": functools.partial(replacement, original)}
+    modules = [module for name, module in list(sys.modules.items()) if f"{name}.".startswith("dask.array.")]
 
+    def put(owner: Any, name: str, value: Any) -> None:
+        undo.callback(setattr, owner, name, vars(owner)[name])
+        setattr(owner, name, value)
 
-def install() -> None:
-    if da.Array is not Array:
-        raise RuntimeError("Dask's array.query-planning would give wrong numbers for packed chunks: set it to False")
+    def wrap(owner: Any, name: str, replacement: Callable[..., Any], others: Sequence[Any] = ()) -> None:
+        original = getattr(owner, name)
+        wrapper = functools.wraps(original)(lambda *args, **options: replacement(original, *args, **options))
+        for holder in [owner, *others]:
+            if vars(holder).get(name) is original:
+                put(holder, name, wrapper)
+
     da.register_chunk_type(PackedArray)
-    Array.__new__ = staticmethod(tracked)
-    Array.__array_namespace__ = property(_namespace_hook)
-    _patch(Array.astype, _astype)
-    _patch(Array.view, _view)
-    _patch(Array.__setitem__, _setitem)
-    _patch(Array.map_blocks, _map_blocks)
-    _patch(elemwise, _elemwise)
-    _patch(handle_out, _handle_out)
-    _patch(da.matmul, _matmul)
-    _patch(Array.dot, _dot)
-    _patch(da.dot, _dot)
-    _patch(da.linalg.norm, _norm)
-    for name in ("sum", "prod", "cumsum", "cumprod"):
-        _patch(getattr(da, name), _accumulating)
-        _patch(getattr(da, f"nan{name}"), _accumulating)
-    # Dask builds these from operators, which would wrap at the packed width. NumPy's own unpack first.
-    for function in (da.average, da.diff, da.ediff1d, da.gradient, da.outer, da.percentile):
-        _patch(function, _unpacking)
-    # Dask makes ordinary chunks for these. NumPy's own stay packed.
-    for function in (da.full_like, da.ones_like, da.pad, da.zeros_like):
-        _patch(function, functools.partial(_repacking, "raise"))
-    _patch(da.empty_like, functools.partial(_repacking, "wrap"))  # Its leftover bytes need not fit.
+    undo.callback(chunk_types._HANDLED_CHUNK_TYPES.remove, PackedArray)
+    percentile_lookup.register(PackedArray, _percentile)
+    undo.callback(percentile_lookup._lookup.pop, PackedArray)
+    put(core.Array, "__new__", staticmethod(tracked))
+    wrap(core.Array, "astype", _astype)
+    wrap(core.Array, "view", _view)
+    wrap(core.Array, "__setitem__", _setitem)
+    wrap(core.Array, "map_blocks", _map_blocks)
+    wrap(core, "elemwise", _elemwise, modules)
+    wrap(core, "handle_out", _handle_out, modules)
+    if hasattr(core, "insert_to_ooc"):
+        wrap(core, "insert_to_ooc", _insert_to_ooc)
+    for name in ("reduction", "cumreduction"):
+        wrap(reductions, name, _accumulating, modules)
+    for name in ("matmul", "tensordot"):
+        wrap(routines, name, _product, modules)
+    # Dask makes ordinary chunks for zeros_like, pad and their kin. NumPy's own stay packed.
+    for name in ("empty", "full", "ones", "zeros"):
+        wrap(creation, name, functools.partial(_creating, "wrap" if name == "empty" else "raise"))
+    for name in ("pad_edge", "pad_stats"):
+        wrap(creation, name, _padding)

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy._core import umath
 
 from packedarray_kernels.core.device import Form, View
 from packedarray_kernels.core.element import BOOL, INDEX, Element, common_element, narrowest
@@ -36,7 +37,8 @@ from .._planning.operands import (
     probe_for,
 )
 from . import exact, hazards
-from .ufunc_jobs import COMPARISONS, Function, UfuncJob, numpy_clip, numpy_where
+from .ufunc_jobs import COMPARISONS as COMPARISONS
+from .ufunc_jobs import Function, UfuncJob, numpy_clip, numpy_where
 from .ufunc_jobs import fitted as fitted
 from .ufunc_jobs import warnings_raise as warnings_raise
 from .ufunc_jobs import wrap_in_place as wrap_in_place
@@ -78,7 +80,7 @@ def packed_type(kinds: Sequence[Kind], numpy_type: np.dtype[Any]) -> ResultType:
 
 def _result_type(function: Function, inputs: Sequence[Kind], numpy_type: np.dtype[Any]) -> ResultType:
     # Another library's ufunc, such as one of numba.vectorize, may give integers of any size.
-    is_numpys = function in (numpy_where, numpy_clip) or getattr(np._core.umath, function.__name__, None) is function
+    is_numpys = function in (numpy_where, numpy_clip) or getattr(umath, function.__name__, None) is function
     if function is np.frexp or not (is_numpys or numpy_type.kind == "b"):
         return numpy_type
     if function in COMPARISONS and numpy_type.kind == "b":

@@ -124,7 +124,7 @@ def program_for(
         if name not in float_expression.FORMULAS or not leaves or (asked and job.function in COMPARISONS):
             return None
         value = float_expression.apply(name, working, *leaves)
-        if faults.gives_warnings(device) and job.function not in COMPARISONS:
+        if faults.gives_warnings(device) and job.function not in COMPARISONS and (name != "where" or outs):
             # Whatever else may warn is left to NumPy.
             if name not in hazards.ON_FLOATS or mask or asked or (target and target.element is not result):
                 return None

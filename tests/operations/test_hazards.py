@@ -48,6 +48,13 @@ def test_floats(ufunc, only_kernels):
             assert said == should_say, number
 
 
+def test_where_chooses_among_floats(only_kernels):
+    x, floats = np.int8([0, 7, -8]), np.float32([0.5, np.nan, -0.0])
+    a = pk.asarray(x, pk.int4)
+    np.testing.assert_array_equal(np.where(a > 0, floats, 2.5), np.where(x > 0, floats, 2.5), strict=True)
+    np.testing.assert_array_equal(np.where(a, a, 0.1), np.where(x, x, 0.1), strict=True)
+
+
 def test_floats_are_never_compared_as_their_bits():
     assert np.array_equal(pk.asarray([0, 3], pk.uint4), np.array([0.0, 3.0]))
 

@@ -242,7 +242,7 @@ class Lowered(NamedTuple):
 
     Each piece is a region of ``shape``, and by slot the views and integers that give it, with broadcasting. There is
     more than one only if an argument is rolled. ``origins`` has, by slot, the number of the argument that an operand
-    is or is a view of, and None for anything else.
+    is or is a view of, -1 for a copy that each call makes of one, and None for anything else.
     """
 
     value: Expression
@@ -262,7 +262,10 @@ def lowered(function: Fused, arguments: Sequence[object], dtype: Any = None, ove
     trace = trace_of(_body(function, ()), given, settings, _device(kinds))
     asked = None if dtype is None else as_result_type(dtype), checked_overflow(overflow)
     value, packed = (trace.value, False) if trace.reduction else running.result_of(trace.value, *asked, None)
-    origins = [read.source if read.source < len(given) else None for read in trace.feed.reads]
+    origins = [
+        read.source if read.source < len(given) else -1 if read.source in trace.copies else None
+        for read in trace.feed.reads
+    ]
     pieces = [
         (region, tuple(view_of(x) if isinstance(x, np.ndarray) else x for x in operands))
         for region, operands in trace.feed.pieces(given)

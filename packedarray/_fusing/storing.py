@@ -25,6 +25,11 @@ from .._planning.operands import Array, check_outs, joint_shape
 Pieces = Sequence[tuple[Region, Operands]]
 
 
+def _fill(run: Plan, target: View, pieces: Pieces) -> None:
+    for region, operands in pieces:
+        run((*operands, crop(target, region)))
+
+
 class Storing:
     """``value`` has the target's element. A new target is ``packed``, or else an ordinary array."""
 
@@ -35,8 +40,12 @@ class Storing:
         self._tables = [leaf.slot for leaf in leaves if leaf.name == "lookup"]
         self._can_fault = any(node.can_fault for node in expression.nodes(value))
 
-    def _compile(self, target: Literal["given", "packed", "ordinary"]) -> Plan:
-        run = compiled(self.device, Store(self.value, target), functools.partial(self._refused, target == "given"))
+    def _compile(self, target: Literal["given", "packed", "ordinary"], private: bool = False) -> Plan:
+        run = compiled(
+            self.device,
+            Store(self.value, target, private=private),
+            functools.partial(self._refused, target == "given"),
+        )
         if run is None and self.device.is_host:
             count = len(expression.operands(self.value))
             raise ValueError(f"this fused function reads {count} views and scalars, which is too many: split it in two")
@@ -51,6 +60,10 @@ class Storing:
         """The target follows the operands."""
         run = self._compile("given")
         return self._apart_from_tables(run) if self._tables else run
+
+    @functools.cached_property
+    def _into_private(self) -> Plan:
+        return self._compile("given", private=True)
 
     def _apart_from_tables(self, run: Plan) -> Plan:
         def checked(operands: Operands) -> Any:
@@ -87,12 +100,8 @@ class Storing:
             if self.packed
             else device.allocate_ordinary(shape, numpy_dtype(element))
         )
-        self._fill(view_of(result), pieces)
+        _fill(self._into_private, view_of(result), pieces)
         return result
-
-    def _fill(self, target: View, pieces: Pieces) -> None:
-        for region, operands in pieces:
-            self.into_given((*operands, crop(target, region)))
 
     def given(self, shape: Shape, pieces: Pieces, out: Array) -> Array:
         if len(pieces) == 1:
@@ -103,5 +112,5 @@ class Storing:
         # One piece must not be written before another has faulted, or has read what it would replace.
         if self._can_fault or target.shape != shape or any(may_overlap(target, view_of(x)) for x in sources):
             return self._copy(self.new(shape, pieces), out)
-        self._fill(target, pieces)
+        _fill(self.into_given, target, pieces)
         return out

@@ -44,6 +44,7 @@ class Trace(NamedTuple):
     argument_count: int
     fixed: list[int]
     uses_layouts: bool
+    copies: set[int]  # The sources that each call copies from its arguments.
 
 
 def _too_long() -> ValueError:
@@ -57,6 +58,7 @@ class _Tracer:
         self.arguments, self.device, self.uses_layouts, self.count = arguments, device, False, 0
         self.makers: list[Callable[[list[Any]], Any]] = []
         self.slots: dict[Read, int] = {}
+        self.copies: set[int] = set()
         self.wanted: set[int] = set()
         self.whole: dict[int, View] = {}  # The layout of each source that is an array.
         self.ranges: dict[int, tuple[int, int]] = {}  # That of each constant's integers.
@@ -181,6 +183,7 @@ class _Tracer:
         element = view.element if packed else view.element.unpacked
         layout = View(None, self.device.form(element, packed), view.shape, dense_strides(view.shape, element.bits))
         self.whole[source] = layout
+        self.copies |= {source} if place.source < len(self.arguments) or place.source in self.copies else set()
         self.ranges |= {source: self.ranges[place.source]} if place.source in self.ranges else {}
         return SourceView(source, layout)
 
@@ -229,7 +232,15 @@ class _Tracer:
 
         feed = Feed(list(map(laid_out, slots)), self.makers, result.extent, self.device)
         return Trace(
-            value, result.reduction, result.extent, feed, self.device, len(self.arguments), fixed, self.uses_layouts
+            value,
+            result.reduction,
+            result.extent,
+            feed,
+            self.device,
+            len(self.arguments),
+            fixed,
+            self.uses_layouts,
+            self.copies,
         )
 
     def _check_sum(self, result: Traced, reduction: Reduced) -> None:

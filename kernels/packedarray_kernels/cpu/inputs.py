@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from ..core import lanewise
 from ..core.builder import Value
@@ -48,44 +47,40 @@ class Inputs:
     def __init__(self, b: VectorBuilder, root: Expression, slot_value: Callable[[int], Value]) -> None:
         self.b, self.root, self.group = b, root, group_size(root)
         self._given = {node.slot: slot_value(node.slot) for node in operands(root)}
+        self._arrays = [node for node in operands(root) if node.name == "array"]
 
-    def _evaluate(self, lanes: int, elements: Callable[[Expression], Value], stored: bool) -> Result:
+    def evaluate(self, arrays: Mapping[int, Value], lanes: int, *, least_bits: int = 8, stored: bool = True) -> Result:
+        """The result for these elements of the array in each slot."""
+
         def load(node: Expression, codes: Value | None = None) -> Value:
             given, element = self._given[node.slot], node.element
             if codes is not None:
                 return tables.entries(self.b.pointer(given), element.bits, node.arguments[0].high + 1, codes)
             if node.name == "scalar":
                 return self.b.splat(given.resize(element.unpacked.bits), lanes)
-            return elements(node).ne(0) if element.boolean else elements(node)
+            return arrays[node.slot].ne(0) if element.boolean else arrays[node.slot]
 
-        return evaluate(self.root, self.b, load, lanes=lanes, stored=stored)
+        return evaluate(self.root, self.b, load, lanes=lanes, least_bits=least_bits, stored=stored)
 
     def _group_at(self, node: Expression, index: Value, byte_count: int) -> Pointer:
         return fetch(self.b.pointer(self._given[node.slot]), index, byte_count)
 
     def values(self, index: Value, *, stored: bool = False) -> Result:
         """The group of elements with this number."""
-
-        def elements(node: Expression) -> Value:
-            at = self._group_at(node, index, node.element.bits * self.group // 8)
-            return codec.decode(at, node.element, self.group)
-
-        return self._evaluate(self.group, elements, stored)
+        starts = ((node, self._group_at(node, index, node.element.bits * self.group // 8)) for node in self._arrays)
+        arrays = {node.slot: codec.decode(at, node.element, self.group) for node, at in starts}
+        return self.evaluate(arrays, self.group, stored=stored)
 
     def fields(self, index: Value) -> Iterator[Result]:
         """For the vector of bytes with this number, the results to store for each field of a byte, from the lowest.
 
         Elements stay in the bytes that they came in, so that nothing is shuffled.
         """
-        b, bits = self.b, self.root.element.bits
-        arrays = (node for node in operands(self.root) if node.name == "array")
-        words = {node: self._group_at(node, index, CACHE_LINE).load(WORD_BITS, VECTOR_WORDS) for node in arrays}
-
-        def field(shift: int, node: Expression) -> Value:
-            sign = -node.element.min
-            return (b.recast(words[node] >> shift, 8) & node.element.mask ^ sign) - sign
-
-        return (self._evaluate(CACHE_LINE, functools.partial(field, shift), True) for shift in range(0, 8, bits))
+        words = {node: self._group_at(node, index, CACHE_LINE).load(WORD_BITS, VECTOR_WORDS) for node in self._arrays}
+        for shift in range(0, 8, self.root.element.bits):
+            fields = {node: self.b.recast(word >> shift, 8) & node.element.mask for node, word in words.items()}
+            arrays = {node.slot: (field ^ -node.element.min) + node.element.min for node, field in fields.items()}
+            yield self.evaluate(arrays, CACHE_LINE)
 
     def words(self, index: Value, bits: int) -> Result:
         """The vector of words with this number."""

@@ -45,28 +45,38 @@ def _fill(
     copy_up_to(groups * size)
 
 
+class Faults:
+    """Collects, lane by lane, whether any node refused a value."""
+
+    def __init__(self, b: VectorBuilder, root: Expression, lanes: int) -> None:
+        checked = [node.arguments[0] for node in nodes(root) if node.can_fault]
+        self.b, self._checks_arrays = b, all(node.name == "array" for node in checked)
+        self._seen = b.variable(b.constant(0, max((node.element.unpacked.bits for node in checked), default=8), lanes))
+
+    def note(self, found: list[Value], lanes_left: Value, *, always_trim: bool = False) -> None:
+        if not found:
+            return
+        b, seen = self.b, self._seen.value
+        fault = functools.reduce(operator.or_, (f if f.bits == seen.bits else f.ne(0).resize(seen.bits) for f in found))
+        # A staged array is followed by zeros, which every type holds. What is computed from those may not fit.
+        if always_trim or not self._checks_arrays:
+            inside = b.vector(range(seen.lanes), 8) < b.splat(lanes_left.minimum(seen.lanes).resize(8), seen.lanes)
+            fault = inside.select(fault, 0)
+        self._seen.value = seen | fault
+
+    def any(self) -> Value:
+        return self.b.reduce("or", self._seen.value).ne(0)
+
+
 def store_step(
     b: VectorBuilder, target: Pointer, streams: Pointer, count: Value, first: Value, root: Expression, variant: int
 ) -> Value:
     inputs, bits = Inputs(b, root, streams.__getitem__), root.element.bits
-    checked = [node for node in nodes(root) if node.can_fault]
     # From 8 bits up, the machine's own lanes do arithmetic better than whole words.
-    on_words = lane_bits(root) == bits and bits < 8 and not checked
+    on_words = lane_bits(root) == bits and bits < 8 and not any(node.can_fault for node in nodes(root))
     in_fields = not on_words and fits_fields(root)
     group, lanes = (VECTOR_BITS // bits, CACHE_LINE) if on_words or in_fields else (inputs.group, inputs.group)
-    fault_bits = max((node.arguments[0].element.unpacked.bits for node in checked), default=8)
-    faults = b.variable(b.constant(0, fault_bits, lanes))
-
-    def note(found: list[Value], lanes_left: Value) -> None:
-        if not found:
-            return
-        fault = functools.reduce(
-            operator.or_, (f if f.bits == fault_bits else f.ne(0).resize(fault_bits) for f in found)
-        )
-        # An array is followed by zeros, which every type holds. What is computed from those may not fit.
-        if any(node.arguments[0].name != "array" for node in checked):
-            fault = (b.vector(range(lanes), 8) < b.splat(lanes_left.minimum(lanes).resize(8), lanes)).select(fault, 0)
-        faults.value |= fault
+    faults = Faults(b, root, lanes)
 
     def emit(index: Value, at: Pointer, streaming: bool) -> None:
         left = count - index * group
@@ -76,19 +86,19 @@ def store_step(
         elif in_fields:
             word, per_byte = b.constant(0, WORD_BITS, VECTOR_WORDS), 8 // bits
             for k, (values, found) in enumerate(inputs.fields(index)):
-                note(found, (left + (per_byte - 1 - k)) // per_byte)
+                faults.note(found, (left + (per_byte - 1 - k)) // per_byte)
                 word |= b.recast(values.resize(8) & root.element.mask, WORD_BITS) << k * bits
             if variant != CHECKING:
                 at.store(word, streaming=streaming)
         else:
             values, found = inputs.values(index, stored=True)
-            note(found, left)
+            faults.note(found, left)
             if variant != CHECKING:
                 codec.encode(at, values, bits, streaming=streaming)
 
     whole = on_words or in_fields or variant == CHECKING or codec.stores_whole_vectors(bits, group)
     _fill(target, (count + (group - 1)) // group, bits * group // 8, variant, whole, emit)
-    return b.reduce("or", faults.value).ne(0)
+    return faults.any()
 
 
 def reorder_step(

@@ -28,7 +28,7 @@ from ._creation import (
 )
 from ._dtypes import DType, dtype
 from ._files import load, save
-from ._functions import bincount, copyto, gather, hamming, lookup, scatter
+from ._functions import bincount, copyto, gather, hamming, lookup, scatter, store
 from ._fusing import fuse
 
 from ._named_dtypes import (  # isort: skip
@@ -47,7 +47,7 @@ __all__ = [  # noqa: RUF022
     "DType", "PackedArray", "__version__", "asarray", "atomic", "bincount", "copyto", "dtype", "empty",
     "empty_like", "frombuffer", "frombytes", "full", "full_like", "fuse", "gather", "get_num_threads", "hamming",
     "load", "lookup", "matmul", "memmap", "min_dtype", "ones", "ones_like", "result_type", "save", "scatter",
-    "set_num_threads", "zeros", "zeros_like",
+    "set_num_threads", "store", "zeros", "zeros_like",
     "cdist", "dequantize", "quantize", "topk",
     "UnpackWarning", "errstate",
     "bool_", "bool8", "int1", "int2", "int3", "int4", "int5", "int6", "int7", "int8", "int9", "int10",

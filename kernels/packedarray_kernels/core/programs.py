@@ -124,7 +124,8 @@ class Checked:
     """One of the last three on a call's own operands, which it checks. It is a short cut that a device need not have.
 
     For an `Atomic` they are ``(view, index, *operands)``. Otherwise they are ``(view, indices, values)``, of these
-    ``elements``, where None is an integer. A gather without values makes them. Whatever is unusual is refused.
+    ``elements``, where None is an integer. A gather without values makes them. If anything is unusual or out of
+    range, the plan writes nothing and gives NotImplemented.
     """
 
     program: Gather | Scatter | Atomic

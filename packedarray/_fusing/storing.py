@@ -43,7 +43,7 @@ class Storing:
     def _compile(self, target: Literal["given", "packed", "ordinary"], private: bool = False) -> Plan:
         run = compiled(
             self.device,
-            Store(self.value, target, private=private),
+            Store(self.value, target, private=private, by_layout=True),
             functools.partial(self._refused, target == "given"),
         )
         if run is None and self.device.is_host:

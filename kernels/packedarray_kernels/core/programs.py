@@ -46,6 +46,7 @@ class Store:
     The operands are those of the expressions, by slot. A "given" target follows them. A "packed" one is a new dense
     view, and an "ordinary" one a new array of the device's own kind. Only elements ``where`` a bool is true are
     stored, into a given target. A ``private`` one is in storage that no other thread can reach yet.
+    With ``by_layout``, a device may compile again for the strides of large operands, to read them in place.
 
     With an ``axis``, one more operand comes last: int64 indices, in a dense array of any shape, which stand for that
     axis as in `numpy.take`. They index a given target, and otherwise operand 0. Of duplicates in a target, one wins:
@@ -57,6 +58,7 @@ class Store:
     where: Expression | None = None
     axis: int | None = None
     private: bool = False
+    by_layout: bool = False
 
 
 @dataclass(frozen=True)

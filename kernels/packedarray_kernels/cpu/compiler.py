@@ -33,11 +33,12 @@ from ..core.programs import (
     Store,
 )
 from ..core.views import along
-from . import fold_steps, indexed, matvec, store_steps, stores
+from . import fold_steps, indexed, matvec, row_layouts, store_steps, stores
 from .calls import ARRAY, INDICES, INTEGER, MOST_OPERANDS, TABLE, Rule, chunk_length, rule_for
 from .column_steps import column_step
 from .folds import SCRATCH_RESULTS, bind_fold
 from .jit import Emitter, function_address
+from .row_steps import RowLayout, row_step
 
 # A target this large would push everything else out of the caches, so its stores go round them.
 STREAMING_BYTES = 16 << 20
@@ -75,6 +76,9 @@ def _is_plain_lookup(value: Expression) -> bool:
 
 def compile_program(program: Program, refused: Refused, device: Device) -> Plan:
     match program:
+        case Store(value, by_layout=True) if not _is_plain_lookup(value):
+            staged = functools.partial(_compile_store, program, refused, device)
+            return row_layouts.by_layout(program, staged, functools.partial(_bind_rows, program), refused, device)
         case Store():
             return _compile_store(program, refused, device)
         case Reduce():
@@ -148,6 +152,20 @@ def _compile_store(program: Store, refused: Refused, device: Device) -> Plan:
     if (on_bits := expression.on_single_bits(value)) is not None:  # One compilation serves every width.
         return bind(_variants(store_steps.store_step, on_bits), scale=element.bits)
     return bind(_variants(store_steps.store_step, value))
+
+
+def _bind_rows(program: Store, layout: RowLayout, refused: Refused) -> Plan:
+    value, is_new = program.value, program.target != "given"
+    read_bits = sum(node.element.bits for node in expression.operands(value) if node.name == "array")
+    own = {
+        "can_fault": int(not is_new and any(node.can_fault for node in expression.nodes(value))),
+        "private": int(is_new or program.private),
+        "effort": 1 + read_bits // value.element.bits,
+        "streaming_bits": MAX_BITS,
+    }
+    sources = [*(Rule(TABLE) if rule.kind == ARRAY else rule for rule in _rules(value)), Rule(TABLE)]
+    rules = [*sources, Rule(ARRAY, value.element.bits)]
+    return _bind_store(_variants(row_step, value, layout), rules, len(sources), stores.GIVEN, refused, **own)
 
 
 def _compile_lookup(value: Expression, bind: Callable[..., Plan]) -> Plan:

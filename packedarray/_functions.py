@@ -152,6 +152,8 @@ def lookup(table: Any, a: PackedArray, *, out: Any = None) -> Any:
     >>> pk.lookup(np.array([0.0, 0.5, 1.0, np.nan]), pk.asarray([2, 3, 1], pk.uint2))
     array([1. , nan, 0.5])
     """
+    if traced := getattr(a, "_look_up", None) or getattr(table, "_look_up", None):  # Inside a fused function.
+        return traced(table, a, out)
     return conversion.lookup(table, packed_view("a", a), out)
 
 

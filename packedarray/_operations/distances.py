@@ -136,14 +136,14 @@ def topk(database: object, given: object, k: object, metric: object, where: obje
     for chosen in runs(0, len(best), max(1, min(_MOST_TILE_QUERIES, size // shape[1]))):
         asked, kept = _rows(queries, chosen), best[chosen] if working == dtype else np.empty_like(best[chosen], working)
         # An odd multiple keeps the queries' rows of scores out of each other's cache sets.
-        tile = np.zeros((len(kept), min(length, (size // len(kept) // _ROW_MULTIPLE | 1) * _ROW_MULTIPLE)), working)
+        tile = np.empty((len(kept), min(length, (size // len(kept) // _ROW_MULTIPLE | 1) * _ROW_MULTIPLE)), working)
         for scored in runs(0, length, tile.shape[1]):
             scores = tile[:, : scored.stop - scored.start]
             allowed = None if mask is None else np.ascontiguousarray(values_as(part(mask, (scored,)), np.bool_))
             if allowed is None or allowed.any():
                 _score(asked, _rows(rows, scored), name, scores)
-            if dtype.itemsize < 4:  # Scores that will be equal must tie.
-                scores[...] = scores.astype(dtype)
+                if dtype.itemsize < 4:  # Scores that will be equal must tie.
+                    scores[...] = scores.astype(dtype)
             keep((scores, allowed, scored.start, kept, indices[chosen], scored.stop == length))
         best[chosen] = kept
     return best, indices

@@ -18,7 +18,7 @@ from ..core.products import WeightedProduct
 from ..core.programs import Operands, Plan
 from . import codec, simd
 from .jit import target
-from .matrices import Matrix, Tile, aligned_zeros, describe, scratch_tile, worthwhile_pieces
+from .matrices import Matrix, Tile, aligned_empty, describe, scratch_tile, worthwhile_pieces
 from .simd import ByteDots, Processor, multiply_add
 from .team import shared_kernel
 from .vectors import Pointer, VectorBuilder
@@ -200,11 +200,11 @@ def compile_product(product: WeightedProduct) -> Plan:
         (rows, depth), count = codes.shape, x.shape[1]
         vectors, steps = min(most_vectors, 1 << (count - 1).bit_length()), -(-depth // blocks.step)
         passes = -(-count // vectors)
-        arranged = aligned_zeros((passes, steps, vectors, blocks.step_bytes), _BYTE)
+        arranged = aligned_empty((passes, steps, vectors, blocks.step_bytes), _BYTE)
         padded = np.zeros((passes * vectors, steps * blocks.step), np.float32 if product.rounded else np.int8)
         padded[:count, :depth] = x.T
         if product.rounded:
-            shared_kernel(_round_vectors, bare)(count, 1, (padded, padded.shape[1], vectors, arranged))
+            shared_kernel(_round_vectors, bare)(len(padded), 1, (padded, padded.shape[1], vectors, arranged))
         else:
             ordered = padded.reshape(passes, vectors, steps, blocks.words, 4 * blocks.lanes, -1).transpose(
                 0, 2, 1, 3, 5, 4

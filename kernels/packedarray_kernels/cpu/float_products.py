@@ -22,7 +22,7 @@ from .matrices import (
     OVERREAD,
     Matrix,
     Tile,
-    aligned_zeros,
+    aligned_empty,
     clear,
     describe,
     field_values,
@@ -57,25 +57,33 @@ class Decoder:
         self.lanes, entries = _lanes(processor, product), 1 << element.bits
         self.zero, self._memory = b.constant(0, self.bits, self.lanes), table
         fills = self.lanes * self.bits >= processor.register_bits
-        self._permutes = fills and entries <= 16 and simd.permutes(processor, entries, self.bits)
+        self._interleaves = _interleaves(processor, product)
         # The table repeats to fill a register, so that the bits above a code do not matter.
         self._table, picks = None, [k % entries for k in range(max(entries, self.lanes) if entries <= 16 else 0)]
         if product.tabled and picks and fills and simd.holds_table(processor, entries, self.bits):
             self._table = b.shuffle(table.load(self.bits, entries), picks)
-        elif self._permutes:
+        elif fills and picks and simd.permutes(processor, entries, self.bits):
             self._table = simd.floats(b, [k - entries * (k > element.max) for k in picks], self.bits)
 
     def values(self, at: Pointer, part: int, table: Value | None = None) -> Value:
-        """The codes of the register with this number, or their entries in the table."""
+        """The codes of the register with this number, or their entries in the table, in the decoder's own order."""
         element, table = self.product.element, self._table if table is None else table
-        held = fields(
-            at + part * self.lanes * element.bits // 8, element.bits, self.lanes, 32 if table is None else self.bits
-        )
+        at += part * self.lanes * element.bits // 8
+        if self._interleaves:
+            held = self.b.recast(fields(at, element.bits, self.lanes // 2, 64), 32)
+        else:
+            held = fields(at, element.bits, self.lanes, 32 if table is None else self.bits)
         if table is not None:
             return simd.look_up(self.b, table, held)
         if self.product.tabled:
             return simd.gather(self._memory, held & element.mask, self.bits)
         return field_values(held, element, self.bits)
+
+    def in_own_order(self, value: Value) -> Value:
+        return self.b.shuffle(value, (k // 2 + k % 2 * 8 for k in range(16))) if self._interleaves else value
+
+    def in_order(self, value: Value) -> Value:
+        return self.b.shuffle(value, (k % 8 * 2 + k // 8 for k in range(16))) if self._interleaves else value
 
     def weights(self, at: Pointer, parts: int, group: dict[str, Value]) -> list[Value]:
         """Registers of weights from one group. Where a table is looked up, it is the table that is scaled."""
@@ -128,6 +136,11 @@ class RowReader:
 def _lanes(processor: Processor, product: WeightedProduct) -> int:
     most = max(LEAST_LANES, processor.register_bits // (8 * product.dtype.itemsize))
     return most if product.transposed or product.span % most == 0 else LEAST_LANES
+
+
+def _interleaves(processor: Processor, product: WeightedProduct) -> bool:
+    """Whether codes come in the order 0, 8, 1, 9 and so on, as shifting copies of 64 bits gives them with no shuffle."""
+    return product.element.bits == 4 and _lanes(processor, product) == 16
 
 
 def _step(lanes: int, product: WeightedProduct) -> int:
@@ -219,7 +232,7 @@ def _through_panels(
             with b.loop(0, (height - row).minimum(rows)) as r, b.loop(0, count, reader.step) as column:
                 at, group = reader.read(r, column, ahead)
                 for k, weight in enumerate(decoder.weights(at, reader.step // lanes, group)):
-                    (panel.row(r) + (column + k * lanes) * size).store(weight)
+                    (panel.row(r) + (column + k * lanes) * size).store(decoder.in_order(weight))
             with b.loop(0, decoder.out.columns, vectors) as vector:
                 sums = {place: b.variable(decoder.zero) for place in np.ndindex(rows, parts)}
                 with b.loop(0, count) as column:
@@ -264,12 +277,13 @@ def _down_columns(
 
         sums = {place: b.variable(decoder.zero) for place in np.ndindex(parts, vectors)}
         factor_sums = [b.variable(decoder.zero) for _ in range(vectors * product.offset)]
+        zeros = [decoder.in_own_order(numbers("zero", k)) for k in range(parts * product.shifted)]
         with b.loop(0, height) as column:
             at = tile.row(column) + (row >> 3) * code_bits
             (at + ahead).prefetch(step * code_bits // 8)
             weights = [decoder.values(at, k) for k in range(parts)]
             if product.shifted:
-                weights = [b.float_op("fsub", weight, numbers("zero", k)) for k, weight in enumerate(weights)]
+                weights = [b.float_op("fsub", weight, zero) for weight, zero in zip(weights, zeros, strict=True)]
             for v in range(vectors):
                 factor = b.splat((factors + (column * vectors + v) * size).load(bits), lanes)
                 for k, weight in enumerate(weights):
@@ -278,7 +292,8 @@ def _down_columns(
                     factor_sums[v].value = b.float_op("fadd", factor_sums[v].value, factor)
         for (k, v), total in sums.items():
             kept = totals + (row + (v * _STRIP + k * lanes)) * size
-            more = b.float_op("fmul", total.value, numbers("scale", k)) if product.scaled else total.value
+            more = decoder.in_order(total.value)
+            more = b.float_op("fmul", more, numbers("scale", k)) if product.scaled else more
             more = multiply_add(b, numbers("offset", k), factor_sums[v].value, more) if product.offset else more
             kept.store(b.float_op("fadd", kept.load(bits, lanes), more))
 
@@ -304,17 +319,20 @@ def supports(product: WeightedProduct) -> bool:
     return product.element.bits <= MOST_BITS and (product.transposed or product.span % LEAST_LANES == 0)
 
 
-def _in_passes(x: NDArray[Any], vectors: int, step: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _in_passes(x: NDArray[Any], vectors: int, step: int, dtype: np.dtype[Any], interleaved: bool) -> NDArray[Any]:
     """``x`` as (passes, steps, vectors, step), padded with zeros."""
-    (depth, count), passes = x.shape, -(-x.shape[1] // vectors)
-    arranged = aligned_zeros((passes, -(-depth // step), vectors, step), dtype)
-    if vectors == 1:
-        arranged.reshape(passes, -1)[:, :depth] = x.T
-        return arranged
+    depth, count = x.shape
+    steps, passes = -(-depth // step), -(-count // vectors)
     if depth % step or count % vectors:
-        given, x = x, np.zeros((arranged.shape[1] * step, passes * vectors), dtype)
+        given, x = x, np.zeros((steps * step, passes * vectors), dtype)
         x[:depth, :count] = given
-    arranged[...] = x.reshape(-1, step, passes, vectors).transpose(2, 0, 3, 1)
+    if not interleaved:
+        arranged = aligned_empty((passes, steps, vectors, step), dtype)
+        arranged[...] = x.reshape(steps, step, passes, vectors).transpose(2, 0, 3, 1)
+        return arranged
+    arranged = aligned_empty((passes, steps, vectors, step // 16, 8, 2), dtype)
+    halves = x.reshape(steps, step // 16, 2, 8, passes, vectors).transpose(2, 4, 0, 5, 1, 3)
+    arranged[..., 0], arranged[..., 1] = halves
     return arranged
 
 
@@ -326,6 +344,7 @@ def _fewest(count: int, least: int, most: int) -> int:
 def compile_product(product: WeightedProduct) -> Plan:
     processor, dtype = Processor(target()[1]), product.dtype
     lanes, held, bits = _lanes(processor, product), _sums_held(processor, product), 8 * dtype.itemsize
+    interleaves = _interleaves(processor, product)
 
     @functools.cache
     def loop_for(count: int) -> tuple[Any, int, int, int]:
@@ -351,7 +370,8 @@ def compile_product(product: WeightedProduct) -> Plan:
         pieces = worthwhile_pieces(rows * depth * -(-count // 4) // _WEIGHTS_PER_BYTE_READ)
         if product.transposed:  # Narrow strips would waste most of each line that they fetch.
             pieces = min(pieces, max(rows // _STRIP, threads.available()))
-        kernel(-(-rows // unit), pieces, (job, _in_passes(x, vectors, step, dtype), job if table is None else table))
+        arranged = _in_passes(x, vectors, step, dtype, interleaves and step > 1)
+        kernel(-(-rows // unit), pieces, (job, arranged, job if table is None else table))
 
     return run
 

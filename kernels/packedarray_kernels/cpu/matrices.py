@@ -56,9 +56,9 @@ def _stager(element: Element | None, float_bits: int) -> int:
     return function_address(_stage_floats, element, float_bits) if element else function_address(_stage_bytes)
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """An array that starts on a cache line, so that no vector lies in two."""
-    buffer = np.zeros(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    buffer = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % CACHE_LINE)
 
 

@@ -17,7 +17,7 @@ from ..core.products import PairScores
 from ..core.programs import Operands, Plan
 from . import codec, simd
 from .jit import target
-from .matrices import Matrix, Tile, clear, describe, scratch_tile, worthwhile_pieces
+from .matrices import Matrix, Tile, describe, scratch_tile, worthwhile_pieces
 from .simd import ByteDots, FieldCounts, Processor
 from .team import shared_kernel
 from .vectors import CACHE_LINE, Pointer, VectorBuilder
@@ -55,6 +55,7 @@ class Panels:
             self.plane_bits, self.sums = simd.counted_plane_bits(processor, element.bits), FieldCounts(b, element.bits)
         self.planes = 8 // self.plane_bits
         self.depth = _PANEL_DEPTH // self.planes * 32 // element.bits
+        self.is_short, self._below = self.rows.columns <= self.depth, self.rows.ahead(2 * self.width)
         self._panel = Tile(b.stack(_PANEL_DEPTH * 4 * self.width), b.integer(4 * self.width))
         self._ordered = scratch_tile(b, _BLOCK_QUERIES, 4 * _PANEL_DEPTH, zeroed=True)
         self._row_scratch = scratch_tile(b, self.width, self.depth * element.bits // 8)
@@ -91,17 +92,18 @@ class Panels:
                 (into + k * _DECODED).store(simd.in_plane_order(b, values, self.plane_bits))
             self._trim(Tile(into, b.integer(4)), count, 1)
 
-    def fill(self, row: Value, column: Value, count: Value, ahead: Value) -> None:
+    def fill(self, row: Value, column: Value, count: Value) -> None:
         b, element, lanes = self.b, self.pairs.element, self.lanes
         byte_count = count * element.bits + 7 >> 3
         tile = self.rows.tile(row, self.width, column, count, byte_count + _GRANULE, self._row_scratch)
         signs = lanewise.repeated(-element.min, element.bits, 32) if self.pairs.metric == "dot" else 0
         with b.loop(0, b.integer(self.width), lanes) as lane, b.loop(0, byte_count, _GRANULE) as offset:
             granules = [tile.row(lane + k) + offset for k in range(lanes)]
-            # These rows' turns at one offset fetch as many lines as they use, if they lie end to end.
-            for k in range(0, lanes, CACHE_LINE // _GRANULE):
-                (tile.row(lane + k + (offset >> 4 & 3)) + (offset & -CACHE_LINE) + ahead).prefetch()
-                (granules[k] + offset * 3 + ahead).prefetch()
+            # Each turn fetches as many lines as it uses: of the rows below, or else further along these.
+            further = (offset >> 4 & 3) * tile.pitch + (offset & -CACHE_LINE) + self.depth * element.bits // 8
+            fetched = tile.row(lane) + self.is_short.select(offset * lanes + self._below, further)
+            for k in range(lanes * _GRANULE // CACHE_LINE):
+                (fetched + self.is_short.select(b.integer(CACHE_LINE), tile.pitch * 4) * k).prefetch()
             registers = [b.join([at.load(32, 4) for at in granules[k::4]]) for k in range(4)]
             planes = [p for words in simd.unzip(b, registers) for p in simd.byte_planes(words ^ signs, self.plane_bits)]
             for k, plane in enumerate(planes):
@@ -158,10 +160,8 @@ def _score(
     # Each panel has a row of totals for each query, and one more for its own counts of bits.
     panel_bytes = 4 * width * (_BLOCK_QUERIES + 1)
     kept, spill = b.stack(_BLOCK_ROWS // width * panel_bytes), b.stack(size * width)
-    is_short, last = rows.columns <= depth, (stop * width).minimum(rows.rows)
+    is_short, last = panels.is_short, (stop * width).minimum(rows.rows)
     block_rows = is_short.select(last, _BLOCK_ROWS)
-    ahead = is_short.select(rows.ahead(2 * width), depth * pairs.element.bits // 8)
-    clear(kept, b.integer(panel_bytes))
 
     def finish(totals: Tile, row: Value, first_query: Value, number: Value) -> None:
         present = (last - row).minimum(width)
@@ -197,7 +197,7 @@ def _score(
                 totals = Tile(
                     kept + is_short.select(row.like(0), (row - block) // width * panel_bytes), b.integer(4 * width)
                 )
-                panels.fill(row, column, count, ahead)
+                panels.fill(row, column, count)
                 if pairs.metric == "jaccard":
                     panels.accumulate(Tile(totals.row(_BLOCK_QUERIES), totals.pitch), None, 1, count, column.eq(0))
                 with b.loop(0, number, tile) as query:

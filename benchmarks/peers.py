@@ -142,15 +142,14 @@ def on_both(function: Callable[..., Any], name: str) -> Callable[[Workload], Job
 
 
 def matmul_n_bits(w: Workload) -> Job:
-    """onnxruntime's float32 kernel on all cores: uint4 weights about a zero point of 8, in groups of 32."""
+    """onnxruntime's fastest mode, which rounds x as ours does: uint4 weights about 8, in groups of 32."""
     weights, _ = w.square()
     side, rng = len(weights), np.random.default_rng(4)
     scales, x = rng.random((side, side // 32), np.float32), rng.standard_normal(side, np.float32)
     offset = (weights ^ -8).view(pk.uint4)
     tensors = {"weights": np.frombuffer(offset.tobytes(), np.uint8).reshape(side, -1, 16), "scales": scales.ravel()}
-    node = onnx.helper.make_node(
-        "MatMulNBits", ["x", *tensors], ["y"], domain="com.microsoft", K=side, N=side, bits=4, block_size=32
-    )
+    settings = {"K": side, "N": side, "bits": 4, "block_size": 32, "accuracy_level": 4}
+    node = onnx.helper.make_node("MatMulNBits", ["x", *tensors], ["y"], domain="com.microsoft", **settings)
     ends = [[onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, side])] for name in "xy"]
     graph = onnx.helper.make_graph([node], "g", *ends, [onnx.numpy_helper.from_array(t, n) for n, t in tensors.items()])
     imports = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]
@@ -158,7 +157,7 @@ def matmul_n_bits(w: Workload) -> Job:
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     return Job(
         "onnxruntime",
-        lambda: pk.matmul(weights, x, scales=scales),
+        lambda: pk.matmul(weights, x, scales=scales, activations="int8"),
         lambda: session.run(None, {"x": x[None]})[0][0],
-        lambda ours, theirs: bool(np.allclose(ours, theirs, atol=1e-2)),
+        lambda ours, theirs: bool(np.linalg.norm(ours - theirs) < 0.01 * np.linalg.norm(theirs)),
     )

@@ -8,6 +8,7 @@ It needs huggingface_hub and safetensors, and downloads a 90 MB model once:
 import argparse
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,19 @@ GROUP = 32  # The numbers that share one scale.
 NEIGHBOURS = 10
 
 Floats = NDArray[np.float32]
-# From a query to a score for each word. Higher is nearer.
-Scorer = Callable[[Floats], NDArray[Any]]
+Rows = NDArray[np.intp]
+
+
+@dataclass
+class Index:
+    score: Callable[[Floats], NDArray[Any]]  # From a query to a score for each word. Higher is nearer.
+    search: Callable[[Floats, int], Rows] | None = None  # A way to the best rows that needs no such list.
+
+    def __call__(self, query: Floats) -> NDArray[Any]:
+        return self.score(query)
+
+    def best(self, query: Floats, count: int) -> Rows:
+        return self.search(query, count) if self.search else highest(self.score(query), count)
 
 
 def load_embeddings(limit: int | None) -> tuple[list[str], Floats]:
@@ -37,27 +49,35 @@ def load_embeddings(limit: int | None) -> tuple[list[str], Floats]:
     return [tokens[row] for row in rows], vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-def float_index(vectors: Floats) -> tuple[Scorer, int]:
-    """Each index is a scorer and its size in bytes."""
-    return lambda query: vectors @ query, vectors.nbytes
+def highest(scores: NDArray[Any], count: int) -> Rows:
+    chosen = np.argpartition(-scores, min(count, len(scores)) - 1)[:count]
+    return chosen[np.argsort(-scores[chosen], kind="stable")]
 
 
-def int4_index(vectors: Floats) -> tuple[Scorer, int]:
-    groups = vectors.reshape(len(vectors), -1, GROUP)
-    scales = abs(groups).max(axis=2) / pk.int4.max
-    codes = pk.asarray(np.rint(groups / scales[..., None]), pk.int4).reshape(vectors.shape)
-    return lambda query: pk.matmul(codes, query, scales=scales), codes.nbytes + scales.nbytes
+def float_index(vectors: Floats) -> tuple[Index, int]:
+    """Each index comes with its size in bytes."""
+    return Index(lambda query: vectors @ query), vectors.nbytes
 
 
-def sign_index(vectors: Floats) -> tuple[Scorer, int]:
+def int4_index(vectors: Floats) -> tuple[Index, int]:
+    codes, scales, _ = pk.quantize(vectors, pk.int4, group_size=GROUP)
+    return Index(lambda query: pk.matmul(codes, query, scales=scales)), codes.nbytes + scales.nbytes
+
+
+def sign_index(vectors: Floats) -> tuple[Index, int]:
     signs = pk.asarray(vectors > 0)
-    return lambda query: -pk.hamming(signs, pk.asarray(query > 0)), signs.nbytes
+
+    def search(query: Floats, count: int) -> Rows:
+        _, rows = pk.topk(signs, pk.asarray(query[None] > 0), count, metric="hamming")
+        return rows[0]
+
+    return Index(lambda query: -pk.hamming(signs, query > 0), search), signs.nbytes
 
 
-def nearest(scores: NDArray[Any], query_row: int) -> NDArray[np.intp]:
-    """The rows with the best scores, other than the query's own."""
-    ranked = np.argsort(-scores, kind="stable")
-    return ranked[ranked != query_row][:NEIGHBOURS]
+def nearest(index: Index, vectors: Floats, row: int) -> Rows:
+    """The rows nearest to one, other than itself."""
+    found = index.best(vectors[row], NEIGHBOURS + 1)
+    return found[found != row][:NEIGHBOURS]
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -71,17 +91,17 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"{options.word!r} is not among the {len(words):,} words, which are in lower case")
     shown = words.index(options.word)
     queries = np.random.default_rng(0).integers(len(words), size=options.queries)
-    truth = [nearest(vectors @ vectors[row], row) for row in queries]
+    truth = [nearest(float_index(vectors)[0], vectors, row) for row in queries]
 
     print(f"{len(words):,} words of {vectors.shape[1]} dimensions")
     print(f"{'':8} {f'recall@{NEIGHBOURS}':>9} {'MB':>6} {'ms/query':>9}  nearest to {options.word!r}")
     for name, build in {"float32": float_index, "int4": int4_index, "1 bit": sign_index}.items():
-        score, size = build(vectors)
-        neighbours = nearest(score(vectors[shown]), shown)  # This also compiles the kernel, before the clock starts.
+        index, size = build(vectors)
+        neighbours = nearest(index, vectors, shown)  # This also compiles the kernel, before the clock starts.
         start = time.perf_counter()
-        scores = [score(vectors[row]) for row in queries]
+        found = [nearest(index, vectors, row) for row in queries]
         milliseconds = 1e3 * (time.perf_counter() - start) / len(queries)
-        recall = np.mean([np.isin(nearest(s, row), best) for s, row, best in zip(scores, queries, truth, strict=True)])
+        recall = np.mean([np.isin(rows, best) for rows, best in zip(found, truth, strict=True)])
         examples = ", ".join(words[row] for row in neighbours[:4])
         print(f"{name:8} {recall:9.3f} {size / 1e6:6.2f} {milliseconds:9.3f}  {examples}")
 

@@ -13,13 +13,13 @@ from packedarray_kernels.core.device import View
 from packedarray_kernels.core.views import may_repeat
 
 from .._devices import CPU, view_of
-from .._planning import blocks, transfer
+from .._planning import transfer
 from .._planning.blocks import Grid
 from .._planning.cache import Kind, kind_of, plan
 from .._planning.operands import WEAK_TYPES, Array, as_typed, broadcast, check_outs, dtype_of, part, probe_for
 from .._planning.partial_results import deliver
-from . import pairs, weighted_products
-from .weights import Groups, Weights, as_stored, checked_weights, index, transposed, values_as
+from . import device_products, pairs, weighted_products
+from .weights import Weights, as_matrix, as_stored, checked_weights, index, on_device, transposed, values_as
 
 _TILE = 1 << 18  # A megabyte of float32.
 _SMALL_MATRIX = 4096  # Up to here, unpacking the whole of it takes less than preparing a kernel's vector.
@@ -44,8 +44,6 @@ def checked_operands(
     a: Array, b: Array, numbers: tuple[object, ...], table: object, group_size: object
 ) -> tuple[Weights, np.dtype[Any]]:
     """The weights on the left of a product, and the dtype of its result."""
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
-        np.matmul(np.broadcast_to(0, a.shape), np.broadcast_to(0, b.shape))  # Raises NumPy's error.
     weights = checked_weights(a, numbers, table, group_size)
     if a.ndim > 2 and not weights.is_plain:
         raise ValueError(
@@ -59,28 +57,27 @@ def checked_operands(
 
 
 def result_shape(a: Array, b: Array) -> tuple[int, ...]:
-    if b.ndim == 1:
-        return a.shape[:-1]
-    return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], b.shape[-1])
+    left, right = a.shape, b.shape
+    if not (left and right and left[-1] == right[-2:][0]):
+        np.matmul(np.broadcast_to(0, left), np.broadcast_to(0, right))  # Raises NumPy's error.
+    if len(right) <= 2:
+        return left[:-1] + right[1:]
+    return (*np.broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], right[-1])
 
 
-def as_matrix(weights: Weights) -> Weights:
-    """A vector of weights as one row."""
-    if weights.codes.ndim > 1:
-        return weights
-    groups = tuple(g and Groups(index(g.numbers, (None,)), g.span) for g in weights.groups)
-    return Weights(index(weights.codes, (None,)), groups, weights.table)
+def _on_host(array: Array) -> bool:
+    return not isinstance(array, View) or array.form.device is CPU
 
 
 def matmul(left: Any, right: Any, *numbers: Any, dtype: np.dtype[Any] | None = None) -> Any:
     """``left @ right``. An integer ``dtype``, which must be for integers or bools, takes the exact result wrapped."""
     if numbers:
         return weighted_product(left, right, (*numbers, None), None, None, False, None)
-    blocks.require_host("matmul", left, right)
     a, b = as_typed(left), as_typed(right)
-    weights, natural = checked_operands(a, b, (None, None, None), None, None)
-    result = np.empty(result_shape(a, b), natural if dtype is None else dtype)
-    multiply(weights, b, result)
+    if not (_on_host(a) and _on_host(b)):
+        return device_products.product(Weights(a), b, result_shape(a, b), dtype or result_dtype(a, b), None)
+    result = np.empty(result_shape(a, b), result_dtype(a, b) if dtype is None else dtype)
+    multiply(Weights(a), b, result)
     return result[()]
 
 
@@ -88,10 +85,12 @@ def weighted_product(
     left: Any, right: Any, numbers: tuple[object, ...], table: object, group_size: object, rounds: bool, out: Any
 ) -> Any:
     """As `packedarray.matmul`."""
-    blocks.require_host("matmul", left, right, out, *numbers)
     a, b = as_typed(left), as_typed(right)
-    weights, dtype = checked_operands(a, b, numbers, table, group_size)
     shape = result_shape(a, b)
+    weights, dtype = checked_operands(a, b, numbers, table, group_size)
+    if not (_on_host(a) and _on_host(b)):
+        return device_products.product(weights, b, shape, dtype, out)
+    weights = weights if all(_on_host(groups.numbers) for groups in weights.groups if groups) else on_device(weights)
     if out is not None:
         check_outs(out)
         if out.shape != shape:
@@ -113,7 +112,7 @@ def product_into(out: NDArray[Any], a: Array, b: Array) -> None:
 
 def multiply(weights: Weights, b: Array, out: NDArray[Any], rounds: bool = False) -> None:
     """Fill ``out``, which overlaps no operand, with a product of vectors, matrices or stacks of them."""
-    if not (out.size and weights.codes.size):
+    if not out.size or not weights.codes.shape[-1]:
         out[...] = 0
         return
     if b.ndim == 1:
@@ -135,12 +134,13 @@ def multiply(weights: Weights, b: Array, out: NDArray[Any], rounds: bool = False
 
 def _multiply(weights: Weights, b: Array, out: NDArray[Any], rounds: bool) -> None:
     a = weights.codes
-    if max(a.size, b.size) >= _SMALL_MATRIX:
-        plain, integers = weights.is_plain, all(dtype_of(x).kind in "biu" for x in (a, b))
-        both_bools = dtype_of(a).kind == dtype_of(b).kind == "b"
-        many = min(out.shape) > _FEW_VECTORS or (both_bools and max(out.shape) > _FEW_VECTORS)
-        if plain and integers and many and out.dtype.kind in "biu" and pairs.score(a, transposed(b), "dot", out):
-            return
+    if max(out.shape) * b.shape[0] >= _SMALL_MATRIX:
+        plain = weights.is_plain
+        if plain and out.dtype.kind in "biu":
+            counts_bits = isinstance(a, View) and isinstance(b, View) and a.element.bits == b.element.bits == 1
+            many = (max if counts_bits else min)(out.shape) > _FEW_VECTORS
+            if many and pairs.score(a, transposed(b), "dot", out):
+                return
         if plain and isinstance(b, View) and not (isinstance(a, View) and len(out) >= out.shape[1]):
             done = weighted_products.by_kernel(Weights(transposed(b)), transposed(a), out.T, False)
         else:
@@ -162,6 +162,10 @@ def _by_tiles(weights: Weights, b: Array, out: NDArray[Any]) -> None:
     down_columns = abs(a.strides[0]) < abs(a.strides[1]) and rows > 1
     across = min(depth, max(_TILE_DEPTH if down_columns else _TILE_SIDE, _TILE // max(rows, columns)))
     side, working = _TILE // across, _working_dtype(weights, b, across, out.dtype)
+    if max(rows, columns) * depth < _SMALL_MATRIX and across == depth and out.size <= _TILE:
+        whole = weights.values((slice(0, rows), slice(0, depth)), working) @ as_stored(b, working)
+        out[...] = whole.astype(np.int64, copy=False) if out.dtype.kind in "iu" else whole
+        return
     summed = np.dtype(np.int64) if out.dtype.kind in "iu" else working
     for (chosen,) in Grid((columns,), min(side, max(_TILE_SIDE, _TILE // rows))):
         for (tile_rows,) in Grid((rows,), min(side, _TILE // (chosen.stop - chosen.start))):

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels.core import expression, float_expression
+from packedarray_kernels.core import expression, float_expression, halves
 from packedarray_kernels.core.device import Device, Ordinary, View
 from packedarray_kernels.core.element import Element
 from packedarray_kernels.core.expression import Expression, convert, reinterpret
@@ -55,7 +55,7 @@ def _in_groups(array: Array, span: int) -> Any:
 
 
 def _is_machine_type(array: Array) -> bool:
-    return isinstance(array, View) or (element_of_kind(array.dtype) is not None and array.dtype != np.float16)
+    return isinstance(array, View) or element_of_kind(array.dtype) is not None
 
 
 def _readable(array: Any, dtype: np.dtype[Any]) -> Array:
@@ -66,9 +66,7 @@ def _readable(array: Any, dtype: np.dtype[Any]) -> Array:
 def _dequantising(device: Device, working: Element, result: Element, tabled: bool, *kinds: Kind | None) -> Plan:
     """The operands are those of the codes and the groups' numbers that have a kind, any table, and the target."""
     slots = iter(range(len(kinds) + 1))
-    codes, scale, zero_point, offset = (
-        None if k is None else expression.array(next(slots), _element(k)) for k in kinds
-    )
+    codes, scale, zero_point, offset = (None if k is None else halves.read(next(slots), _element(k)) for k in kinds)
     assert codes
     if tabled:
         raw = convert(codes, Element("u", 1 if codes.element.boolean else codes.element.bits))
@@ -76,7 +74,7 @@ def _dequantising(device: Device, working: Element, result: Element, tabled: boo
     value = convert(codes, working)
     for name, number in (("subtract", zero_point), ("multiply", scale), ("add", offset)):
         value = float_expression.apply(name, working, value, number) if number else value
-    return required("dequantize", device, Store(convert(value, result), "given"))
+    return required("dequantize", device, Store(halves.stored(value, result), "given"))
 
 
 def _uploaded_bits(numbers: NDArray[Any], device: Device) -> Array:
@@ -139,7 +137,7 @@ def _refuse(reason: Refusal, operands: Operands) -> NoReturn:
 
 def _measuring(device: Device, source: Kind, real: Element, spans: bool) -> Plan:
     """``(groups, the greatest code, scales, offsets)`` fills the last two, or raises if a scale is not finite."""
-    integer, value = Element("i", real.bits), convert(expression.array(0, _element(source)), real)
+    integer, value = Element("i", real.bits), convert(halves.read(0, _element(source)), real)
     key = _in_order(float_expression.bits_of(value)) if spans else convert(float_expression.magnitude(value), integer)
     names = ("maximum", "minimum") if spans else ("maximum",)
     extremes = [required("quantize", device, Reduce(name, key, np.dtype(f"i{real.bits // 8}"), 1)) for name in names]
@@ -162,7 +160,7 @@ def _measuring(device: Device, source: Kind, real: Element, spans: bool) -> Plan
 
 def _rounding(device: Device, source: Kind, scales: Kind, working: Element, code: Element, how: str) -> Plan:
     """The operands are the groups, their scales, then offsets or the two tables of `_search_tables`, and the codes."""
-    value, scale = expression.array(0, _element(source)), expression.array(1, _element(scales))
+    value, scale = halves.read(0, _element(source)), expression.array(1, _element(scales))
     if how == "offset":
         value = float_expression.apply("subtract", working, value, expression.array(2, scale.element))
     divisor = float_expression.apply("where", working, scale, scale, float_expression.constant(1, working))

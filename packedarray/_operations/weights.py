@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from .._planning import transfer
 from .._planning.operands import Array, adopt_in_place, broadcast, distinct, dtype_of, part
 
 GROUP_NAMES = ("scales", "zero_points", "offsets")
+NO_GROUPS = None, None, None
 MOST_TABLE_BITS = 16
 
 
@@ -45,23 +45,27 @@ class Groups(NamedTuple):
         return numbers.repeat(np.diff(np.clip(edges, columns.start, columns.stop)), axis=-1)
 
 
-@dataclass(slots=True)
 class Weights:
-    """``(table[code] or code - zero point) * scale + offset``. The groups are in the order of `GROUP_NAMES`."""
+    """``(table[code] or code - zero point) * scale + offset``. The groups are in the order of `GROUP_NAMES`.
 
-    codes: Array
-    groups: tuple[Groups | None, ...] = (None, None, None)
-    table: NDArray[Any] | None = None
+    ``span`` is the length of a group, which is 0 for a whole row, or None if the groups differ.
+    """
 
-    @property
-    def is_plain(self) -> bool:
-        return self.table is None and not any(self.groups)
+    __slots__ = ("codes", "groups", "is_plain", "present", "span", "table")
 
-    @property
-    def span(self) -> int | None:
-        """The length of a group, which is 0 for a whole row, or None if the groups differ."""
-        spans = {groups.span for groups in self.groups if groups and groups.span}
-        return None if len(spans) > 1 else max(spans, default=0)
+    def __init__(
+        self, codes: Array, groups: tuple[Groups | None, ...] = NO_GROUPS, table: NDArray[Any] | None = None
+    ) -> None:
+        self.codes, self.groups, self.table = codes, groups, table
+        self.present = groups[0] is not None, groups[1] is not None, groups[2] is not None, table is not None
+        self.is_plain = True not in self.present
+        spans = () if self.is_plain else {each.span for each in groups if each and each.span}
+        self.span = 0 if not spans else None if len(spans) > 1 else max(spans)
+
+    def part(self, region: Region) -> Weights:
+        """The weights in a region whose columns are one of `column_runs`."""
+        groups = tuple(g and Groups(g.under(region), g.span) for g in self.groups)
+        return Weights(part(self.codes, region), groups, self.table)
 
     def values(self, region: Region, dtype: np.dtype[Any]) -> NDArray[Any]:
         """A region's weights, worked out by NumPy. They are not to be written to."""
@@ -89,6 +93,14 @@ class Weights:
         if span <= most:
             return runs(0, depth, most - most % span)
         return (run for group in runs(0, depth, span) for run in runs(group.start, group.stop, most))
+
+
+def as_matrix(weights: Weights) -> Weights:
+    """A vector of weights as one row."""
+    if weights.codes.ndim > 1:
+        return weights
+    groups = tuple(g and Groups(index(g.numbers, (None,)), g.span) for g in weights.groups)
+    return Weights(index(weights.codes, (None,)), groups, weights.table)
 
 
 def on_device(weights: Weights) -> Weights:
@@ -165,21 +177,26 @@ def checked_table(table: object, element: Element) -> NDArray[Any]:
 
 
 def _checked_groups(name: str, given: object, shape: Shape, group_size: int | None) -> Groups:
+    rows, columns = shape[:-1], shape[-1]
+    if type(given) in (int, float) and not (number := np.asarray(given)).dtype.hasobject:
+        return Groups(np.ndarray((*rows, 1), number.dtype, number, 0, (0,) * len(shape)), 0)
     numbers = as_numbers(name, given)
-    found, rows, columns = numbers.shape, shape[:-1], shape[-1]
-    if numbers.ndim == 0 or (numbers.ndim == len(rows) > 0):  # One for each row.
+    found = numbers.shape
+    if len(found) in (0, len(rows)):  # One for each row.
         numbers = index(numbers, (..., None))
     count, leading = numbers.shape[-1], numbers.shape[:-1]
-    rows_fit = all(n in (1, wanted) for n, wanted in zip(leading[::-1], (*rows[::-1], 1), strict=False))
-    if group_size:
-        needed = -(-columns // group_size)
-        fits, rule = count in (1, needed), f"{needed} groups of {group_size} for the {columns} columns"
-    else:
-        fits = not columns % count if count else not columns
-        rule = f"groups that divide the {columns} columns evenly (or give group_size, for a short last one)"
-    if not (fits and rows_fit and numbers.ndim <= max(len(shape), 2)):
-        row_count = " x ".join(map(str, rows or (1,)))
-        raise ValueError(f"{name} must have shape (rows, groups), with {row_count} rows and {rule}, not {found}")
+    rows_fit = leading == rows or (
+        len(leading) <= max(len(rows), 1)
+        and all(n in (1, wanted) for n, wanted in zip(leading[::-1], rows[::-1] or (1,), strict=False))
+    )
+    needed = -(-columns // group_size) if group_size else count if count and not columns % count else 0
+    if not rows_fit or count not in (1, needed) or (columns and not count):
+        rule = f"{needed} groups of {group_size} for the {columns} columns"
+        even = f"groups that divide the {columns} columns evenly (or give group_size, for a short last one)"
+        raise ValueError(
+            f"{name} must have shape (rows, groups), with {' x '.join(map(str, rows or (1,)))} rows and "
+            f"{rule if group_size else even}, not {found}"
+        )
     return Groups(broadcast(numbers, (*rows, count)), 0 if count <= 1 else group_size or columns // count)
 
 

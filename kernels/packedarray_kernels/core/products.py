@@ -19,7 +19,7 @@ MOST_VECTORS = 64  # The columns of ``x`` in one `WeightedProduct`.
 
 @dataclass(frozen=True, kw_only=True)
 class WeightedProduct(Product):
-    """``(codes, x, out, scales, zero points, offsets, table)`` adds ``weights @ x`` to ``out``, which has ``dtype``.
+    """``(codes, x, out, scales, zero points, offsets, table)`` sets ``out``, of ``dtype``, to ``weights @ x``.
 
     A weight is ``(table[code] or code - zero point) * scale + offset``, and operands that the flags leave out are None.
     Scales, zero points and offsets are (rows, groups), and each holds for ``span`` neighbours, or with 0 for a row. The
@@ -27,7 +27,7 @@ class WeightedProduct(Product):
 
     ``dtype`` is a float, or else it is int64, the weights are the codes, and ``x`` holds int8 values. If it is
     ``rounded``, each group of ``x`` is rounded to 8 bits. Where the true result is not finite, nor is the one given,
-    but they may differ.
+    but they may differ. On a GPU the operands may have any layout, and any values if ``dtype`` is int64.
     """
 
     span: int = 0

@@ -210,8 +210,7 @@ def compile_product(product: WeightedProduct) -> Plan:
                 0, 2, 1, 3, 5, 4
             )
             arranged.view(np.int8).reshape(ordered.shape)[...] = ordered
-            if element.signed:
-                out += element.min * padded[:count].sum(axis=1)
+        out[...] = element.min * padded[:count].sum(axis=1) if element.signed and not product.rounded else 0
         tables = [number for matrix in groups for number in describe(matrix, 32)]
         job = np.array([*describe(codes), *describe(out), *tables], np.int64)
         pieces = worthwhile_pieces(rows * depth * element.bits // 8 * -(-count // 2))

@@ -139,7 +139,7 @@ def _lanes(processor: Processor, product: WeightedProduct) -> int:
 
 
 def _interleaves(processor: Processor, product: WeightedProduct) -> bool:
-    """Whether codes come in the order 0, 8, 1, 9 and so on, as shifting copies of 64 bits gives them with no shuffle."""
+    """Whether codes come in the order 0, 8, 1, 9 and so on, as shifts of 64 bits give them with no shuffle."""
     return product.element.bits == 4 and _lanes(processor, product) == 16
 
 
@@ -370,6 +370,7 @@ def compile_product(product: WeightedProduct) -> Plan:
         pieces = worthwhile_pieces(rows * depth * -(-count // 4) // _WEIGHTS_PER_BYTE_READ)
         if product.transposed:  # Narrow strips would waste most of each line that they fetch.
             pieces = min(pieces, max(rows // _STRIP, threads.available()))
+        out.fill(0)
         arranged = _in_passes(x, vectors, step, dtype, interleaves and step > 1)
         kernel(-(-rows // unit), pieces, (job, arranged, job if table is None else table))
 

@@ -74,7 +74,9 @@ def by_ufunc(ufunc: Any, left: object, right: object, out: Array | None = None, 
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"{ufunc.__name__}: the summed axes differ in length: {a.shape[-1]} and {b.shape[-2]}")
     conjugates = ufunc in (np.vecdot, np.vecmat) and dtype_of(a).kind in "cO"
-    if conjugates or options.get("dtype") is not None or options.get("signature") is not None:
+    if options.get("dtype") is not None and dtype.kind in "iu" and all(x.dtype.kind in "biu" for x in samples):
+        result = linalg.matmul(a, b, dtype=dtype)
+    elif conjugates or options.get("dtype") is not None or options.get("signature") is not None:
         result = _in_dtype(a, b, dtype, conjugates)
     else:
         result = linalg.matmul(a, b)

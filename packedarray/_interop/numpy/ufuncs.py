@@ -14,10 +14,9 @@ from ..._array import PackedArray
 from ..._operations import elementwise, reductions, segments, ufunc_at
 from ..._planning import dispatch
 from ..._planning.cache import Kind
-from ..._planning.operands import unwrap, wrap
+from ..._planning.operands import unwrap
 from . import products
 from .fallback import call_unpacked, calling, wrap_each
-from .products import product as product
 
 
 def is_special_class(kind: type) -> bool:
@@ -74,7 +73,3 @@ def _calling(method: str, ufunc: np.ufunc, out_count: int, names: tuple[str, ...
         return _METHODS[method](ufunc, *arrays[out_count:], **options)
 
     return calling(operation, names)
-
-
-def widened(a: Any, b: Any) -> tuple[Any, Any]:
-    return wrap(a), wrap(b)

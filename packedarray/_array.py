@@ -166,17 +166,10 @@ class PackedArray(Methods):
         return dispatch.compute(_GET, self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        view, position = self._view, None
-        if type(key) is int and len(shape := view.shape) == 1 and 0 <= key < shape[0]:
-            position = view.offset + key * view.strides[0]
-        elif type(value) is int and type(key) is tuple:
-            position = elements.position_of(view, key)
-        if position is not None and (type(value) is int or isinstance(value, int | np.integer)) and view.writeable:
-            store, low, high = plan(elements.writer, view.form)
-            if low <= value <= high:
-                store((view, position, int(value)))
-                return
-        dispatch.call(_SET, value, view, key)
+        view = self._view
+        may_be_one = type(key) is int or type(key) is tuple or isinstance(key, np.integer)
+        if not may_be_one or plan(elements.storing, view.form)((view, key, value)) is NotImplemented:
+            dispatch.call(_SET, value, view, key)
 
     def __len__(self) -> int:
         if not self._view.shape:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from .._array import PackedArray
 from .._dtypes import DType
 from .._planning import operands
-from . import foreign, hooks
+from . import foreign, hooks, numba_watch
 from .numpy import functions, namespace, ufuncs
 
 operands.adapters.append(foreign.adopt)
+numba_watch.watch()
 
 for _owner, _name, _value in [
     (PackedArray, "__array_ufunc__", ufuncs.array_ufunc),

@@ -70,8 +70,10 @@ def view_of(array: Any) -> View:
     return view
 
 
-def shared_bytes(buffer: object) -> View:
-    """A contiguous device array's bytes, as a packed view of the words that cover them."""
+def shared_bytes(buffer: object) -> View | None:
+    """If a buffer is a device array, its bytes, as a packed view of the words that cover them."""
+    if not is_device_array(buffer):
+        return None
     words, lead_bits, byte_count = cuda_back_end().share_bytes(buffer)
     form = view_of(words).device.form(Element("u", 8))
     return View(words, form, (byte_count,), (8,), lead_bits, not words.read_only)

@@ -134,6 +134,11 @@ def check_outs(*outs: object) -> None:
             raise TypeError(f"out must be a PackedArray or a NumPy array, not {type(out).__name__}")
 
 
+def is_beside(view: View, kind: type) -> bool:
+    """Whether a class of another library's is of device arrays, which a view on a device takes as its own."""
+    return not view.form.device.is_host and hasattr(kind, "__cuda_array_interface__")
+
+
 def with_device_outs(run: Plan, kinds: Sequence[Kind], slots: Iterable[int]) -> Plan:
     """A plan that also takes ordinary device arrays as the outputs in these slots, and gives them back as they came."""
     unknown = [k for k in slots if k < len(kinds) and isinstance(kinds[k], type) and kinds[k] is not type(None)]

@@ -325,6 +325,11 @@ def within_reach(array: _Array, view: View) -> _Array | View:
     return array
 
 
+def readable_beside(view: View, array: Array) -> Array:
+    """An array as it is, or uploaded if it is NumPy's and the view is on a device."""
+    return array if isinstance(array, View) or view.device.is_host else view_of(view.device.upload(array))
+
+
 def downloaded(view: View) -> NDArray[Any]:
     """The values of a view on any device, packed or not, as a NumPy array."""
     bits = view if view.form.packed else view.with_element(Element("u", view.element.bits))

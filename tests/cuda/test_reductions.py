@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import packedarray as pk
-from tests.cuda.support import LONG, Pair, assert_holds, on_device
+from tests.cuda.support import LONG, Pair, assert_holds, on_device, random_values
 
 REDUCTIONS = [np.sum, np.count_nonzero, np.min, np.max, np.any, np.all]
 SLOW = ["int1", "uint2", "bool4", "uint8", "int12", "uint16", "int23", "uint32"]
@@ -78,3 +78,48 @@ def test_unique_values_and_their_counts_stay_on_the_device():
     results = (np.unique(array, return_counts=True) for array in (pair.packed, pair.expected))
     for actual, expected in zip(*results, strict=True):
         assert_holds(actual, expected)
+
+
+# Whole words down many rows, with columns left over; rows that start anywhere in a word; and a stack of narrow ones.
+COLUMNS = {"aligned": ((150, 96), np.s_[:, 3:]), "ragged": ((30, 45), ...), "stacked": ((3, 50, 8), ...)}
+
+
+@pytest.mark.parametrize(
+    ("name", "reduce", "layout"),
+    [
+        *(("int4", np.sum, layout) for layout in COLUMNS),
+        *((name, np.sum, "aligned") for name in ("bool", "uint2", "int3", "int32")),
+        *(("int4", reduce, "ragged") for reduce in (np.min, np.count_nonzero, np.all, np.argmax)),
+        ("uint8", np.bitwise_xor.reduce, "stacked"),
+    ],
+)
+def test_down_columns(name, reduce, layout):
+    shape, view = COLUMNS[layout]
+    pair = Pair(name, shape)
+    assert_holds(reduce(pair.packed[view], axis=-2), reduce(pair.expected[view], axis=-2))
+
+
+@pytest.mark.parametrize("name", ["bool", "int4"])
+def test_sums_of_extreme_values_down_columns_do_not_carry(name):
+    dtype = pk.dtype(name)
+    row = on_device(np.full((1, 1024), dtype.max), dtype)
+    assert_holds(np.broadcast_to(row, (600, 1024)).sum(axis=0), [600 * dtype.max] * 1024)
+
+
+@pytest.mark.parametrize("name", ["bool", "int4", "uint12"])
+@pytest.mark.parametrize("find", [np.argmin, np.argmax], ids=lambda f: f.__name__)
+def test_the_first_extreme_is_found(find, name):
+    dtype = pk.dtype(name)
+    common, rare = (dtype.min, dtype.max) if find is np.argmax else (dtype.max, dtype.min)
+    values = np.full((3, LONG), common)
+    values[0, [700, 701, 1200]] = values[1, -1] = rare
+    a = on_device(values, dtype)
+    assert_holds(find(a, axis=1), [700, LONG - 1, 0])
+    assert (find(a), find(a.T), find(a[0, ::-1])) == (700, 2100, LONG - 1201)
+
+
+@pytest.mark.parametrize("ufunc", [np.bitwise_and, np.bitwise_or, np.bitwise_xor], ids=lambda f: f.__name__)
+def test_bitwise_reductions(ufunc):
+    values = np.full((3, LONG), -1 if ufunc is np.bitwise_and else 0, np.int8)
+    values[:, [5, 900, -1]] = random_values(pk.int4, (3, 3))
+    assert_holds(ufunc.reduce(on_device(values, pk.int4), axis=1), ufunc.reduce(values, axis=1))

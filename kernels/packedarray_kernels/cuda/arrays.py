@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,11 @@ class DeviceArray(DeviceNDArray):  # type: ignore[misc]
                 gpu.follow(stream or STREAM, own_stream)
             if options.get("dl_device") == self.__dlpack_device__():
                 del options["dl_device"]
-            return StridedMemoryView.from_cuda_array_interface(self, _DLPACK_NO_ORDERING).__dlpack__(**options)
+            # cuda.core tells the GPU by the address, so even an empty array needs one.
+            owner = self if self.pointer else empty(gpu, (), self.dtype)
+            interface = self.__cuda_array_interface__ | {"data": (owner.pointer, self.read_only)}
+            exported = SimpleNamespace(__cuda_array_interface__=interface, owner=owner)
+            return StridedMemoryView.from_cuda_array_interface(exported, _DLPACK_NO_ORDERING).__dlpack__(**options)
         finally:
             if switched:
                 gpu.leave()

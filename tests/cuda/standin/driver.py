@@ -319,6 +319,17 @@ class Driver:
             return CUresult.CUDA_ERROR_NOT_SUPPORTED
         return _put32(result, device_at(address))
 
+    def cuPointerGetAttributes(self, count, attributes, results, address):
+        """Only ever of device memory. An address that is nobody's gives zeros."""
+        known = {
+            CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE: 2 * bool(address),
+            CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_MANAGED: 0,
+            CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: device_at(address),
+        }
+        names, places = (kind * _int(count) for kind in (ctypes.c_uint32, ctypes.c_uint64))
+        for name, result in zip(names.from_address(attributes), places.from_address(results), strict=True):
+            _put32(result, known[name])
+
     def _write(self, address, read, stream):
         memory = self.memory
 

@@ -1,30 +1,26 @@
-"""Turns pytest-benchmark's timings into a Markdown table of ratios."""
+"""Turns pytest-benchmark's timings into ratios: all in a CSV file, and those for 2^28 elements on the terminal."""
 
-from packedarray._bench.survey import format_seconds
+from benchmarks.tables import write_csv
 
-COLUMNS = [(28, "all cores"), (28, "one thread"), (20, "all cores"), (20, "one thread")]
+HEADER = ["job", "dtype", "peer", "elements", "threads", "our seconds", "peer's seconds", "speedup"]
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    rows = {}
+    times = {}
     for run in config._benchmarksession.benchmarks:
-        info = run.extra_info
-        if "peer" in info:
-            key = info["job"], info["dtype"], info["peer"], info["goal"]
-            rows.setdefault(key, {})[info["power"], info["side"]] = run.stats.min
-    if not rows:
-        return
-    write = terminalreporter.write_line
-    write("\nSpeed-up is the peer's best time over ours. Bold is below the goal, which is for 2^28 on all cores.\n")
-    write("| Job | dtype | Peer | Goal | Our time | 2^28 | 2^28, one thread | 2^20 | 2^20, one thread |")
-    write("| --- " * 3 + "| ---: " * 6 + "|")
-    for (job, dtype, peer, goal), times in rows.items():
-        ratios = [
-            times[power, "peer"] / times[power, side] if {(power, "peer"), (power, side)} <= times.keys() else None
-            for power, side in COLUMNS
-        ]
-        cells = ["" if ratio is None else f"{ratio:.2f}" for ratio in ratios]
-        if ratios[0] is not None and ratios[0] < goal:
-            cells[0] = f"**{cells[0]}**"
-        ours = format_seconds(times[COLUMNS[0]]) if COLUMNS[0] in times else ""
-        write("| " + " | ".join([f"`{job}`" if "[" in job else job, dtype, peer, f"{goal:g}", ours, *cells]) + " |")
+        if "peer" in (info := run.extra_info):
+            key = info["job"], info["dtype"], info["peer"], 1 << info["power"]
+            times.setdefault(key, {})[info["side"]] = run.stats.min
+    rows = [
+        (*key, side, seconds, sides["peer"], round(sides["peer"] / seconds, 2))
+        for key, sides in times.items()
+        for side, seconds in sides.items()
+        if side != "peer" and "peer" in sides
+    ]
+    for job, dtype, peer, size, side, _, _, speedup in rows:
+        if size == 1 << 28:
+            terminalreporter.write_line(f"{speedup:7.2f}  {job}, {dtype}, {side}, beside {peer}")
+    if rows:
+        terminalreporter.write_line(
+            f"Each is the peer's best time over ours. All are in {write_csv('jobs', HEADER, rows)}"
+        )

@@ -43,8 +43,8 @@ def start_up() -> None:
             for _ in range(3):
                 numpy.append(seconds_to_run("import numpy", cache))
                 ours.append(seconds_to_run("import packedarray", cache))
-    print(f"import: {min(ours):.3f} s, {min(ours) / min(numpy):.2f} times NumPy's (goal: 1.5)")
-    print(f"first result: {min(cold):.2f} s cold (goal: 3), {min(cached):.2f} s cached (goal: 1)")
+    print(f"import: {min(ours):.3f} s, {min(ours) / min(numpy):.2f} times NumPy's")
+    print(f"first result: {min(cold):.2f} s cold, {min(cached):.2f} s cached")
 
 
 def growth() -> None:

@@ -1,6 +1,6 @@
-"""Every job, timed by pytest-benchmark beside its peer. `conftest.py` prints the ratios.
+"""Every job, timed by pytest-benchmark beside its peer. `conftest.py` writes the ratios.
 
-A test fails only if a result is wrong. A speed below its goal is marked in the table.
+A test fails only if a result is wrong.
 """
 
 import functools
@@ -28,15 +28,15 @@ OTHERS = {
     "sum of columns": lambda x, y: x.reshape(-1, 1024).sum(axis=0),
 }
 
-# The name, the dtype, the job and the least speed-up that is wanted.
+# The name, the dtype and the job.
 ROWS = [
-    *((name, dtype, JOBS[name], 0.9) for name in ("pack", "checked-pack", "unpack") for dtype in WIDTHS),
-    ("pack", pk.bool_, peers.packbits, 1.3),
-    ("gather", pk.int4, JOBS["gather"], 1.3),
-    ("scatter", pk.int4, JOBS["scatter"], 1.0),
-    *(("unpack", dtype, peers.packints, 1.0) for dtype in (pk.uint1, pk.uint2, pk.uint4, pk.uint12)),
+    *((name, dtype, JOBS[name]) for name in ("pack", "checked-pack", "unpack") for dtype in WIDTHS),
+    ("pack", pk.bool_, peers.packbits),
+    ("gather", pk.int4, JOBS["gather"]),
+    ("scatter", pk.int4, JOBS["scatter"]),
+    *(("unpack", dtype, peers.packints) for dtype in (pk.uint1, pk.uint2, pk.uint4, pk.uint12)),
     *(
-        (name, dtype, job, 0.5)
+        (name, dtype, job)
         for name, job in [
             ("unpack mid-byte", peers.unpack_mid_byte),
             ("pack mid-byte", peers.pack_mid_byte),
@@ -45,27 +45,27 @@ ROWS = [
         ]
         for dtype in (pk.bool_, pk.int3, pk.int4, pk.uint12)
     ),
-    ("a[i], 1000 times", pk.int4, peers.statement("a[i]"), 1 / 10),
-    ("a[i] = v, 1000 times", pk.int4, peers.statement("a[i] = 3"), 1 / 20),
-    ("add 100 elements, 1000 times", pk.int4, peers.statement("a = a + a"), 1 / 10),
-    *((name, pk.int4, functools.partial(jobs.elementwise, name), 2.5) for name in ("add", "subtract", "minimum")),
-    ("multiply", pk.int4, JOBS["multiply"], 1.0),
-    ("compare with a scalar", pk.int4, JOBS["compare"], 3.0),
-    ("sum", pk.int4, JOBS["sum"], 12.0),
-    ("sum", pk.uint4, peers.numkong_sum, 1.0),
-    *((name, pk.int4, functools.partial(jobs.extreme, name), 1.8) for name in ("min", "max")),
-    ("bincount", pk.uint4, JOBS["bincount"], 10.0),
-    ("bincount by rows", pk.uint2, peers.bincount_by_rows, 10.0),
-    ("&=", pk.bool_, peers.and_in_place, 6.0),
-    ("&=", pk.bool_, peers.and_bitarray, 1.0),
-    *(("count", pk.bool_, job, 1.0) for job in (peers.count_bitarray, peers.count_tibs)),
-    *(("hamming", pk.bool_, job, 1.0) for job in (peers.hamming_bitarray, peers.hamming_tibs)),
-    ("nonzero, 1% set", pk.bool_, peers.sparse_nonzero, 1.0),
-    ("transposed copy", pk.int4, JOBS["transpose"], 2.0),
-    ("matrix @ int8 vector", pk.int4, functools.partial(jobs.matvec, np.int8), 4.0),
-    ("matrix @ float32 vector", pk.int4, JOBS["matvec"], 2.0),
-    ("the same, group scales", pk.int4, peers.matmul_n_bits, 1.0),
-    *((name, dtype, peers.on_both(f, "NumPy"), 0.5) for dtype in (pk.int3, pk.int12) for name, f in OTHERS.items()),
+    ("a[i], 1000 times", pk.int4, peers.statement("a[i]")),
+    ("a[i] = v, 1000 times", pk.int4, peers.statement("a[i] = 3")),
+    ("add 100 elements, 1000 times", pk.int4, peers.statement("a = a + a")),
+    *((name, pk.int4, functools.partial(jobs.elementwise, name)) for name in ("add", "subtract", "minimum")),
+    ("multiply", pk.int4, JOBS["multiply"]),
+    ("compare with a scalar", pk.int4, JOBS["compare"]),
+    ("sum", pk.int4, JOBS["sum"]),
+    ("sum", pk.uint4, peers.numkong_sum),
+    *((name, pk.int4, functools.partial(jobs.extreme, name)) for name in ("min", "max")),
+    ("bincount", pk.uint4, JOBS["bincount"]),
+    ("bincount by rows", pk.uint2, peers.bincount_by_rows),
+    ("&=", pk.bool_, peers.and_in_place),
+    ("&=", pk.bool_, peers.and_bitarray),
+    *(("count", pk.bool_, job) for job in (peers.count_bitarray, peers.count_tibs)),
+    *(("hamming", pk.bool_, job) for job in (peers.hamming_bitarray, peers.hamming_tibs)),
+    ("nonzero, 1% set", pk.bool_, peers.sparse_nonzero),
+    ("transposed copy", pk.int4, JOBS["transpose"]),
+    ("matrix @ int8 vector", pk.int4, functools.partial(jobs.matvec, np.int8)),
+    ("matrix @ float32 vector", pk.int4, JOBS["matvec"]),
+    ("the same, group scales", pk.int4, peers.matmul_n_bits),
+    *((name, dtype, peers.on_both(f, "NumPy")) for dtype in (pk.int3, pk.int12) for name, f in OTHERS.items()),
 ]
 
 # Our side goes first: BLAS and onnxruntime leave threads spinning.
@@ -74,7 +74,7 @@ CASES = list(itertools.product(range(len(ROWS)), (28, 20), ("all cores", "one th
 
 @functools.lru_cache(maxsize=1)
 def checked_job(row, power):
-    _, dtype, make, _ = ROWS[row]
+    _, dtype, make = ROWS[row]
     job = make(Workload(random_values(dtype, 1 << power), dtype))
     job.check()
     time.sleep(0.2)
@@ -87,8 +87,8 @@ def _label(row, power, side):
 
 @pytest.mark.parametrize(("row", "power", "side"), CASES, ids=[_label(*case) for case in CASES])
 def test_speed(benchmark, row, power, side):
-    job, (name, dtype, _, goal), cores = checked_job(row, power), ROWS[row], pk.get_num_threads()
-    benchmark.extra_info.update(job=name, dtype=dtype.name, peer=job.peer, goal=goal, power=power, side=side)
+    job, (name, dtype, _), cores = checked_job(row, power), ROWS[row], pk.get_num_threads()
+    benchmark.extra_info.update(job=name, dtype=dtype.name, peer=job.peer, power=power, side=side)
     pk.set_num_threads(1 if side == "one thread" else cores)
     try:
         result = benchmark(job.native if side == "peer" else job.packed)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import packedarray as pk
-from packedarray._bench import jobs, survey, timing
+from packedarray._bench import everyday, jobs, survey, timing
 from packedarray._cli import main
 from tests.support import ROOT, run_python
 
@@ -51,6 +51,21 @@ def test_a_wrong_result_stops_the_benchmark(capsys, monkeypatch):
     assert "differs" in capsys.readouterr().err
 
 
+def test_the_everyday_suite(capsys, monkeypatch):
+    monkeypatch.setattr(everyday, "SAMPLE_SECONDS", 1e-12)
+    threads = pk.get_num_threads()
+    assert main(["bench", "256", "--everyday", "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert [figure["line"] for figure in figures] == [line for lines in everyday.TOPICS.values() for line in lines]
+    assert pk.get_num_threads() == threads
+    monkeypatch.setattr(everyday, "TOPICS", {"right": ["x.sum()"]})
+    assert main(["bench", "--everyday"]) == 0
+    assert "geometric mean" in capsys.readouterr().out
+    monkeypatch.setattr(everyday, "TOPICS", {"wrong": ["x.nbytes"]})
+    assert main(["bench", "--everyday"]) == 1
+    assert "`x.nbytes` differs" in capsys.readouterr().err
+
+
 def test_plot(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     assert main(["bench", "2**14", "--only", "sum", "--plot", "a plot.png", "--json"]) == 0
@@ -74,6 +89,8 @@ def test_plot(tmp_path, capsys):
         ("bench 9 --threads 0", "threads"),
         ("bench 9 --only fly", "invalid choice"),
         ("bench 9 --only bincount --dtype int20", "cannot be done"),
+        ("bench 99 --everyday", "multiple of 4"),
+        ("bench nine.npy --everyday", "only a size"),
         ("info text.npy", "text.npy"),
         ("fly", "invalid choice"),
     ],

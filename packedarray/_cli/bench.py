@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from .. import _devices, _dtypes, get_num_threads, set_num_threads
-from .._bench import plot
+from .._bench import everyday, plot
 from .._bench.jobs import JOBS, names_for, random_values
 from .._bench.survey import Measurement, read_values, survey, table
 from .._named_dtypes import int4
@@ -22,14 +22,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "data",
         nargs="?",
-        default="2^26",
-        help="an .npy file, or a number of random elements such as 1e6 or 2^26 (default)",
+        help="an .npy file, or a number of random elements such as 1e6 (default: 2^26, or 2^16 with --everyday)",
     )
     parser.add_argument(
         "--dtype", "-d", nargs="+", action="extend", help="default: the narrowest that holds the file, or int4"
     )
     parser.add_argument("--device", default="cpu", help="cpu (default), or cuda, beside CuPy if that is installed")
     parser.add_argument("--only", nargs="+", type=str.lower, choices=JOBS, metavar="OPERATION", help=", ".join(JOBS))
+    parser.add_argument(
+        "--everyday", action="store_true", help="time over 100 lines of ordinary NumPy code instead, on one thread"
+    )
     parser.add_argument("--threads", type=int, help="for the packed side (default: all cores)")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     parser.add_argument(
@@ -54,7 +56,20 @@ def _announce(message: str) -> None:
         print(f"\r\x1b[K{message}", end="", file=sys.stderr, flush=True)
 
 
+def _run_everyday(arguments: argparse.Namespace, size: int, dtypes: list[_dtypes.DType]) -> None:
+    figures = []
+    try:
+        for figure in (figure for dtype in dtypes for figure in everyday.survey(size, dtype)):
+            _announce(f"{figure.dtype}: {figure.line}")
+            figures.append(figure)
+    finally:
+        _announce("")
+    print(json.dumps([figure._asdict() for figure in figures], indent=1) if arguments.json else everyday.table(figures))
+
+
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.data is None:
+        arguments.data = "2^16" if arguments.everyday else "2^26"
     device, size = _devices.named(arguments.device).name, _size(arguments.data)
     figure = arguments.plot and plot.new_figure(arguments.plot)
     if arguments.threads is not None:
@@ -64,6 +79,10 @@ def run(arguments: argparse.Namespace) -> None:
     for dtype in dtypes:
         if given is not None and (narrowest.min < dtype.min or narrowest.max > dtype.max):
             raise ValueError(f"{dtype} cannot hold the values in {arguments.data!r}, which need {narrowest}")
+    if arguments.everyday:
+        if not size or arguments.only or figure or device != "cpu" or arguments.threads not in (None, 1):
+            raise ValueError("--everyday times random values on one thread of the CPU: give it only a size and dtypes")
+        return _run_everyday(arguments, size, dtypes)
     results: list[Measurement] = []
     try:
         for dtype in dtypes:

@@ -143,8 +143,9 @@ def _run(call: Call, settings: StoreSettings, work: _StoreWork, size: Value) -> 
             count = sources + settings.target.ne(NONE).resize(64)
             most_pieces = at_once.select(size.like(1), call.most_pieces(count, size))
             multiple = work.row_length.eq(0).select(size.like(PIECE_MULTIPLE), work.row_length * TILE_ROWS)
-            # A target that is also a source is in the cache by the time it is written.
+            # A target is in the cache by the time it is written if it is a source too, or new: the system zeroes pages.
             streams = (size * target.bits >= settings.streaming_bits) & ~in_place.value & ~one_chunk
+            streams &= settings.private.eq(0)
             last = (streams & work.buffered.eq(0) & settings.target.ne(NONE)).select(size.like(STREAMING), CACHED)
             with (
                 b.loop((checks & ~one_chunk).select(size.like(0), 1), size.like(2)) as turn,

@@ -1,4 +1,4 @@
-"""The decorator, and the way from a call's arguments to a plan."""
+"""A fused function, and the way from a call's arguments to a plan."""
 
 from __future__ import annotations
 
@@ -34,6 +34,15 @@ class Fused:
     """What `fuse` gives."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(
+                f"fuse takes a function, not {type(function).__name__}: write @pk.fuse above its definition"
+            )
+        parameters = getattr(function, "__code__", None) and inspect.signature(function).parameters
+        if taken := [name for name in _OPTIONS if name in (parameters or ())]:
+            raise TypeError(
+                f"a fused function cannot have a parameter named {taken[0]!r}, which each call takes: rename it"
+            )
         functools.update_wrapper(self, function)
         self._function: Callable[..., Any] = function._function if isinstance(function, Fused) else function
         self._request: dispatch.Request = _planning, self, (), None, "raise", False
@@ -74,46 +83,6 @@ class Fused:
 
     def __repr__(self) -> str:
         return f"<fused function {getattr(self, '__qualname__', self._function)}>"
-
-
-def fuse(function: Callable[..., Any]) -> Fused:
-    """Compile a function of arrays into one pass, with no temporaries and exact integers.
-
-    The body is run once on stand-ins, and again only for other dtypes, or for other shapes if it takes views. Integers
-    in it never wrap, except through ``astype``.
-
-    Parameters
-    ----------
-    function : callable
-        It may use operators, integer and logical ufuncs, float ``+ - * /``, ``np.where``, ``clip``, ``rint``,
-        ``floor``, ``astype``, `lookup` and other fused functions, and take views and rolls of its arguments. Its
-        last step may be ``sum``, ``count_nonzero``, ``min``, ``max``, ``any`` or ``all``.
-
-    Returns
-    -------
-    callable
-        ``f(*arguments, out=None, dtype=None, overflow="raise")``. An integer result has the narrowest packed dtype
-        that holds its range. With ``dtype`` or ``out``, ``overflow`` is "raise", "wrap" or "saturate".
-
-    Examples
-    --------
-    >>> @pk.fuse
-    ... def difference(a, b):
-    ...     return a - b
-    >>> a, b = pk.asarray([15, 0], pk.uint4), pk.asarray([1, 9], pk.uint4)
-    >>> difference(a, b)
-    PackedArray([14, -9], dtype=int5)
-    >>> difference(a, b, dtype=pk.uint4, overflow="saturate")
-    PackedArray([14,  0], dtype=uint4)
-    """
-    if not callable(function):
-        raise TypeError(f"fuse takes a function, not {type(function).__name__}: write @pk.fuse above its definition")
-    parameters = getattr(function, "__code__", None) and inspect.signature(function).parameters
-    if taken := [name for name in _OPTIONS if name in (parameters or ())]:
-        raise TypeError(
-            f"a fused function cannot have a parameter named {taken[0]!r}, which each call takes: rename it"
-        )
-    return Fused(function)
 
 
 @dataclass(frozen=True)

@@ -68,27 +68,31 @@ class Feed:
             for region in itertools.product(*cuts)
         ]
         self.is_whole = count == 1
-        self._viewed = sorted({read.source for read in reads if read.shape is not None})
 
     def passes_through(self, argument_count: int) -> bool:
         """Whether the operands are just the arguments."""
-        return self.is_whole and self._pieces[0][1] == list(map(Read, range(argument_count)))
+        return self.is_whole and list(self.reads) == list(map(Read, range(argument_count)))
 
-    def pieces(self, arguments: Sequence[Any]) -> list[tuple[Region, Operands]]:
+    def _sources(self, arguments: Sequence[Any]) -> list[Any]:
         sources = list(arguments)
         for make in self._makers:
             sources.append(make(sources))
-        views = sources.copy()
-        for k in self._viewed:
-            if type(views[k]) is not View:
-                views[k] = self._view_of(views[k])
-        return [
-            (
-                region,
-                tuple([
-                    sources[k] if shape is None else views[k].with_layout(shape, strides, views[k].offset + offset)
-                    for k, shape, strides, offset, _, _ in reads
-                ]),
-            )
-            for region, reads in self._pieces
-        ]  # fmt: skip
+        return sources
+
+    def _operands(self, sources: list[Any], reads: Sequence[Read]) -> Operands:
+        operands = []
+        for source, shape, strides, offset, _, _ in reads:
+            operand = sources[source]
+            if shape is not None:
+                view = operand if type(operand) is View else self._view_of(operand)
+                operand = view.with_layout(shape, strides, view.offset + offset)
+            operands.append(operand)
+        return tuple(operands)
+
+    def whole(self, arguments: Any) -> Operands:
+        """The operands, if there is one piece."""
+        return self._operands(self._sources(arguments) if self._makers else arguments, self.reads)
+
+    def pieces(self, arguments: Sequence[Any]) -> list[tuple[Region, Operands]]:
+        sources = self._sources(arguments)
+        return [(region, self._operands(sources, reads)) for region, reads in self._pieces]

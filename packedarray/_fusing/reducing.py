@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels.core import expression, views
+from packedarray_kernels.core import expression, threads, views
 from packedarray_kernels.core.device import Device, View
 from packedarray_kernels.core.expression import Expression
 from packedarray_kernels.core.layout import Region, Shape
@@ -27,6 +28,7 @@ from .traced import Reduced
 
 _ROWS = {"logical_or": "maximum", "logical_and": "minimum"}  # Ufuncs that are another row of `REDUCTIONS` on bools.
 _BLOCK = 1 << 16  # This many values of 64 bits stay in the second-level cache.
+_BATCH = 16  # The blocks whose partial results are held at once.
 
 
 class Reducing:
@@ -55,7 +57,8 @@ class Reducing:
         return compiled(self.device, program, refused) or (lambda operands: None)
 
     def whole(self, operands: Operands) -> Any:
-        if self.axis is None and not self.keepdims and (result := self._kernel(None)(operands)) is not None:
+        in_order = self.axis in (None, -1) and not self.keepdims
+        if in_order and (result := self._kernel(self.axis and 1)(operands)) is not None:
             return result
         shape = joint_shape([operands[slot] for slot in self._arrays])
         axes = checked_axes(self.axis, len(shape))
@@ -91,14 +94,20 @@ class Reducing:
             return deliver(self.device, np.asarray(self.ufunc.reduce(nothing, axes, self.dtype)), None)
         blocks.require_host("this fused reduction", self.device)
 
-        def partial(region: Region) -> Any:
+        def partial(region: Region) -> tuple[Region, Any]:
             values = self._storing.into_new(self._each(operands, lambda x: views.crop(x, region)))
-            return self.ufunc.reduce(values, axes, self.dtype)
+            with np.errstate(all="ignore"):
+                return region, self.ufunc.reduce(values, axes, self.dtype)
 
-        combined = self._combined(shape, axes, ((region, partial(region)) for region in Grid(shape, _BLOCK)))
+        grid = Grid(shape, _BLOCK)
+        batches = (
+            [grid[k] for k in range(first, min(first + _BATCH, len(grid)))] for first in range(0, len(grid), _BATCH)
+        )
+        partials = (threads.parallel_map(partial, batch, blocks.MAX_WORKERS) for batch in batches)
+        combined = self._combined(shape, axes, itertools.chain.from_iterable(partials))
         return combined.squeeze(axes)[()]
 
-    def _combined(self, shape: Shape, axes: Shape, partials: Any) -> NDArray[Any]:
+    def _combined(self, shape: Shape, axes: Shape, partials: Iterable[tuple[Region, Any]]) -> NDArray[Any]:
         """The partial results of regions that come in C order. Floats are added in 64 bits."""
         rounds = self.dtype.kind == "f" and self.name == "add"
         result = np.empty(kept_shape(shape, axes), np.float64 if rounds else self.dtype)

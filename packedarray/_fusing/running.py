@@ -61,16 +61,17 @@ def plan_for(trace: Trace, wanted: ResultType | None, overflow: Overflow, out: K
     """The operands are the arguments, and then any target."""
     if trace.reduction:
         return _reduction(trace, wanted, overflow, out)
-    storing, shape, pieces = (
-        Storing(*result_of(trace.value, wanted, overflow, out), trace.device),
-        trace.shape,
-        trace.feed.pieces,
-    )
-    if trace.feed.passes_through(trace.argument_count):
-        return storing.into_new if out is None else storing.into_given
+    storing, feed = Storing(*result_of(trace.value, wanted, overflow, out), trace.device), trace.feed
+    if not feed.is_whole:
+        if out is None:
+            return lambda operands: storing.new(trace.shape, feed.pieces(operands))
+        return lambda operands: storing.given(trace.shape, feed.pieces(operands[:-1]), operands[-1])
+    run, whole = storing.into_new if out is None else storing.into_given, feed.whole
+    if feed.passes_through(trace.argument_count):
+        return run
     if out is None:
-        return lambda operands: storing.new(shape, pieces(operands))
-    return lambda operands: storing.given(shape, pieces(operands[:-1]), operands[-1])
+        return lambda operands: run(whole(operands))
+    return lambda operands: run((*whole(operands[:-1]), operands[-1]))
 
 
 def _reduction(trace: Trace, wanted: ResultType | None, overflow: Overflow, out: Kind | None) -> Plan:
@@ -78,8 +79,9 @@ def _reduction(trace: Trace, wanted: ResultType | None, overflow: Overflow, out:
     reducing, feed, device = Reducing(trace.value, trace.reduction, trace.device), trace.feed, trace.device
 
     def in_general(arguments: Operands) -> Any:
-        pieces = feed.pieces(arguments)
-        return reducing.whole(pieces[0][1]) if feed.is_whole else reducing.in_pieces(trace.shape, pieces)
+        if feed.is_whole:
+            return reducing.whole(feed.whole(arguments))
+        return reducing.in_pieces(trace.shape, feed.pieces(arguments))
 
     reduce = reducing.whole if feed.passes_through(trace.argument_count) else in_general
     if wanted is None and out is None:

@@ -47,8 +47,10 @@ class Storing:
             functools.partial(self._refused, target == "given"),
         )
         if run is None and self.device.is_host:
+            from packedarray_kernels.cpu.calls import MOST_OPERANDS
+
             count = len(expression.operands(self.value))
-            raise ValueError(f"this fused function reads {count} views and scalars, which is too many: split it in two")
+            raise ValueError(f"a fused function reads at most {MOST_OPERANDS} views, not {count}: split it in two")
         return run or no_kernel("this fused function", self.device)
 
     @functools.cached_property
@@ -104,9 +106,6 @@ class Storing:
         return result
 
     def given(self, shape: Shape, pieces: Pieces, out: Array) -> Array:
-        if len(pieces) == 1:
-            self.into_given((*pieces[0][1], out))
-            return out
         target = view_of(out)
         sources = (x for _, operands in pieces for x in operands if isinstance(x, View | np.ndarray))
         # One piece must not be written before another has faulted, or has read what it would replace.

@@ -62,7 +62,6 @@ class Reduced(NamedTuple):
     """A function's last step. ``name`` is that of the ufunc that reduces."""
 
     name: str
-    value: Traced
     axis: Any
     keepdims: bool
     dtype: np.dtype[Any]
@@ -269,9 +268,10 @@ class Traced(NDArrayOperatorsMixin):
     def _reduced(self, name: str, axis: Any, keepdims: bool, dtype: Any, others: dict[str, Any]) -> Traced:
         if given := [option for option, value in others.items() if value is not None]:
             self.refuse(f"{given[0]}= in a reduction", "write np.where inside it, or give the option to the call")
+        axis = axis if axis is None else _integers(axis) if isinstance(axis, tuple) else operator.index(axis)
         checked_axes(axis, len(self.trace.lift(self).extent))
         result = self.copy()
-        result.reduction = Reduced(name, self.copy(), axis, bool(keepdims), np.dtype(dtype))
+        result.reduction = Reduced(name, axis, bool(keepdims), np.dtype(dtype))
         return result
 
     def sum(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **others: Any) -> Traced:

@@ -5,6 +5,7 @@ import random
 import numpy as np
 
 import packedarray as pk
+from packedarray._fusing import lowered
 from tests.kernels.conformance import EXACT, each
 from tests.support import LAYOUTS, Embedded, random_values
 
@@ -32,7 +33,7 @@ class RandomFunction:
                 body, exact = self.convert(body, exact, self.dtypes[1])
             self.function, self.expected = pk.fuse(body), exact
             try:
-                pk._fusing.lowered(self.function, self.arguments)
+                lowered(self.function, self.arguments)
                 break
             except OverflowError:
                 continue

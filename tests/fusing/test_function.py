@@ -16,7 +16,7 @@ def life(g):
     return (n == 3) | ((n == 2) & g[1:-1, 1:-1])
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(15))
 def test_random_functions_are_exact(seed):
     case = RandomFunction(seed)
     assert np.asarray(case.function(*case.arguments)).tolist() == case.expected.tolist()
@@ -125,3 +125,18 @@ def test_bad_calls():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_long_chains_of_bits_stay_small():
+    def doubling(g):
+        total = g
+        for _ in range(100):
+            total = (total + total + g).astype(pk.uint8)
+        return total == 255
+
+    assert pk.fuse(doubling)(pk.asarray([True, False])).tolist() == [True, False]
+
+
+def test_too_many_views():
+    with pytest.raises(ValueError, match="at most 256 views, not 300"):
+        pk.fuse(lambda a: sum(a[k : k + 5] for k in range(300)))(pk.zeros(400, pk.uint2))

@@ -335,6 +335,7 @@ CHECKS = [
     check_stores,
     check_reductions,
     check_floats_and_tables,
+    check_float_arithmetic,
     check_takes_and_puts,
     check_single_elements,
     check_refusals,

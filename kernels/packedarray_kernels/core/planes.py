@@ -17,6 +17,7 @@ from .expression import Expression, nodes
 Plane: TypeAlias = Value | bool  # A plane that is the same for all elements is known, and costs nothing.
 
 _MOST_PLANES = 16  # A product of wider integers takes more instructions than it does in lanes.
+_TALLEST_COLUMN = 64  # A sum that is used twice doubles its bits, so they cannot all wait for ever.
 _WITHOUT_CIRCUITS = ("lookup", "floor_divide", "remainder")
 
 
@@ -107,6 +108,9 @@ class _Circuit:
 
     def binary(self, op: BinaryOp, left: Value, right: Value) -> Value:
         if op == "add":
+            for term in (left, right):
+                if max(map(len, term.handle.columns)) > _TALLEST_COLUMN:
+                    _planes(term)
             return self._sum([a + b for a, b in zip(left.handle.columns, right.handle.columns, strict=True)])
         if op == "sub":
             return left + ~right + 1

@@ -78,10 +78,11 @@ def _is_in_c_order(target: View) -> bool:
 
 
 def _table(layout: RowLayout, axes: list[_Axis], arrays: Sequence[View]) -> NDArray[np.int64]:
+    """All but each array's first bit, which a call fills in."""
     inner, outer = axes[: len(axes) - layout.outer_count], axes[len(axes) - layout.outer_count :]
     table = [math.prod(axis.length for axis in inner), *(axis.length for axis in outer)]
     for k, view in enumerate(arrays):
-        table += view.offset, -(-views.bit_span(view)[1] // 8), *(axis.strides[k] for axis in outer)
+        table += 0, views.bit_span(view)[1] - view.offset, *(axis.strides[k] for axis in outer)
     return np.array(table, np.int64)
 
 
@@ -105,7 +106,9 @@ def by_layout(
     bound = functools.cache(lambda layout: bind(layout, lambda reason, operands: reason))
 
     @functools.lru_cache(_LAYOUTS_KEPT)
-    def planned(target_shape: Shape | None, *layouts: tuple[Shape, Shape, int]) -> tuple[Plan, Any, Shape] | None:
+    def planned(
+        target_shape: Shape | None, *layouts: tuple[Shape, Shape, int]
+    ) -> tuple[Plan, Any, slice, Shape] | None:
         try:
             shape = np.broadcast_shapes(target_shape or (), *(own for own, _, _ in layouts))
         except ValueError:
@@ -118,17 +121,22 @@ def by_layout(
         ]
         axes = _merged(shape, [view.strides for view in seen])
         layout = _layout(root, arrays, axes, tuple(view.offset % 8 for view in seen))
-        return layout and (bound(layout), _table(layout, axes, seen), shape)
+        if layout is None:
+            return None
+        offsets = slice(1 + layout.outer_count, None, 2 + layout.outer_count)
+        return bound(layout), _table(layout, axes, seen), offsets, shape
 
     def as_view(array: Any) -> View:
         return array if type(array) is View else device.view_of(array)
 
     def in_place(operands: Operands) -> Any:
         seen, target = [as_view(operands[slot]) for slot in slots], as_view(operands[-1]) if given else None
-        found = planned(target and target.shape, *[(view.shape, view.strides, view.offset) for view in seen])
+        found = planned(target and target.shape, *[(view.shape, view.strides, view.offset % 8) for view in seen])
         if found is None or (target and not (_is_in_c_order(target) and _is_apart(target, seen))):
             return staged()(operands)
-        (run, table, shape), sources = found, list(operands[: len(operands) - given])
+        (run, table, offsets, shape), sources = found, list(operands[: len(operands) - given])
+        table = table.copy()
+        table[offsets] = [view.offset for view in seen]
         for slot, view in zip(slots, seen, strict=True):
             sources[slot] = view.data
         result = run((*sources, table, operands[-1] if given else _new(program, shape, device)))

@@ -37,7 +37,7 @@ class RowLayout(NamedTuple):
 
     In place of each array the step gets the address of its storage, and after the operands it gets a table. That has
     the row's length, and those of the ``outer_count`` axes from the innermost. Then for each array it has the first
-    element's bit, the byte after the last, and the strides of those axes.
+    element's bit, how many bits there are from it to the end of the last, and the strides of those axes.
     """
 
     outer_count: int
@@ -97,7 +97,7 @@ def _readable(b: VectorBuilder, address: Value, byte_count: Value, limit: Value,
     return b.pointer(chosen.value)
 
 
-class _Source:
+class _RowSource:
     """An array in the part of a row that is being computed."""
 
     def __init__(self, storage: Value, entry: Pointer, layout: RowLayout, stepping: Stepping) -> None:
@@ -107,7 +107,8 @@ class _Source:
             layout.block_bytes(stepping),
             layout.reach(stepping),
         )
-        self.origin, self.limit = storage * 8 + entry[0], round_up(storage + entry[1], PAGE_BITS // 8)
+        self.origin = storage * 8 + entry[0]
+        self.limit = round_up(self.origin + entry[1], PAGE_BITS) >> 3
 
     def locate(self, indices: list[Value], first_block: Value, block_count: Value, most_blocks: int) -> None:
         bit = sum((index * self.entry[2 + axis] for axis, index in enumerate(indices)), self.origin)
@@ -129,7 +130,13 @@ def _indices(row: Value, lengths: Pointer, count: int) -> list[Value]:
 
 
 def _emit_block(
-    inputs: Inputs, layout: RowLayout, sources: dict[int, _Source], k: Value, out: Pointer, faults: Faults, left: Value
+    inputs: Inputs,
+    layout: RowLayout,
+    sources: dict[int, _RowSource],
+    k: Value,
+    out: Pointer,
+    faults: Faults,
+    left: Value,
 ) -> None:
     root, group, steppings = inputs.root, inputs.group, dict(layout.steppings)
     if layout.word_bits:
@@ -164,7 +171,7 @@ def row_step(
     inputs, bits, block = Inputs(b, root, streams.__getitem__), root.element.bits, layout.block
     table, outer_count = b.pointer(streams[operands(root)[-1].slot + 1]), layout.outer_count
     sources = {
-        slot: _Source(streams[slot], table + 8 * (1 + outer_count + k * (2 + outer_count)), layout, stepping)
+        slot: _RowSource(streams[slot], table + 8 * (1 + outer_count + k * (2 + outer_count)), layout, stepping)
         for k, (slot, stepping) in enumerate(layout.steppings)
     }
     faults, writer, block_bytes = Faults(b, root, inputs.group), _Appender(target), block * bits // 8

@@ -172,8 +172,8 @@ def reduce(
     starts_first = start and (initial is None or ufunc not in _REORDERABLE or 0 in view.shape or asked is _OBJECT)
     if where is True and not starts_first:
         result = plan(_reducing, ufunc, asked, False, len(view.shape), axis, bool(keepdims), view.form)((view,))
-        if out is None and start is None and type(asked) is not Element:
-            return result
+        if start is None and type(asked) is not Element:
+            return result if out is None else deliver(view.device, result, out)
         result = on_host(view.device, result)
     else:
         mask, working = as_mask(where), asked if asked is None else unpacked_type(asked)

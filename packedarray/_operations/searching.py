@@ -13,12 +13,14 @@ from packedarray_kernels.core.device import Form, View
 from packedarray_kernels.core.operations import POSITIONS
 from packedarray_kernels.core.programs import Find, Operands, Plan, Reduce, Refusal
 
-from .._planning import blocks
+from .._devices import view_of
+from .._layout import basic_index
 from .._planning.cache import plan, required
 from .._planning.dispatch import Request
 from .._planning.operands import Array, dtype_of
-from .._planning.partial_results import checked_axes, deliver, on_host
-from .._planning.transfer import as_target
+from .._planning.partial_results import are_made_whole, checked_axes, deliver
+from .._planning.transfer import as_target, assign
+from . import elementwise
 from .reductions import axis_key, count_nonzero, over_axes, reduce
 
 _INTP = np.dtype(np.intp)
@@ -42,11 +44,24 @@ def nonzero(view: View) -> tuple[NDArray[np.intp], ...]:
         return (flat_nonzero(view),)
     if not view.shape:
         raise ValueError("Calling nonzero on 0d arrays is not allowed. Use np.atleast_1d(a).nonzero() instead.")
-    blocks.require_host("nonzero along several axes", view)
     rest, indices = flat_nonzero(view), []
     for length in view.shape[:0:-1]:
-        indices.append(np.divmod(rest, max(length, 1), out=(rest, np.empty_like(rest)))[1])
+        if are_made_whole(view.device):
+            rest, index = elementwise.call(np.divmod, as_target(rest), max(length, 1))
+        else:
+            index = np.divmod(rest, max(length, 1), out=(rest, np.empty_like(rest)))[1]
+        indices.append(index)
     return (rest, *indices[::-1])
+
+
+def argwhere(view: View) -> Any:
+    columns = nonzero(view)
+    if not are_made_whole(view.device):
+        return np.stack(columns, axis=-1)
+    result = view.device.allocate_ordinary((len(columns[0]), view.ndim), _INTP)
+    for axis, column in enumerate(columns):
+        assign(basic_index(view_of(result), (..., axis)), view_of(column))
+    return result
 
 
 def _locating(name: str, ndim: int | None, axis: int | None, keepdims: bool, form: Form) -> Plan:
@@ -85,4 +100,4 @@ def arg_extreme(name: str, view: View, axis: Any = None, out: Any = None, *, kee
         raise TypeError(f"out must hold integers, not {dtype_of(out)}")
     axis = axis if axis is None or type(axis) is int else axis_key(axis)
     found = plan(_locating, name, len(view.shape), axis, bool(keepdims), view.form)((view,))
-    return found if out is None else deliver(view.device, on_host(view.device, found), out)
+    return found if out is None else deliver(view.device, found, out)

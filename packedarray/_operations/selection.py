@@ -15,7 +15,7 @@ from packedarray_kernels.core.device import Device, Form, View
 from packedarray_kernels.core.element import INDEX
 from packedarray_kernels.core.layout import MAX_BITS, WORD_BITS, Region, Shape, merge_axes
 from packedarray_kernels.core.programs import Plan, Store
-from packedarray_kernels.core.views import crop, permute
+from packedarray_kernels.core.views import crop, is_dense, permute
 
 from .. import _layout
 from .._devices import view_of
@@ -207,6 +207,9 @@ class Selection(NamedTuple):
         """A view, and the indices of its `axis` that select the same."""
         if (mask := self.mask) is not None:
             return where_true(self.view, self.axis, mask)
+        first, *others = self.indices
+        if not others and isinstance(first, View) and first.element is INDEX and is_dense(first):
+            return self.view, first
         return on_one_axis(self.view, self.axis, self.indices)
 
     def pieces(self, shape: Shape) -> Iterator[tuple[Region, View, Array]]:

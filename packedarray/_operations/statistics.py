@@ -24,6 +24,7 @@ from .._planning.cache import plan, required
 from .._planning.operands import Array, as_mask, broadcast, part
 from .._planning.partial_results import (
     RESULT_BLOCK,
+    are_made_whole,
     by_results,
     checked_axes,
     deliver,
@@ -31,6 +32,8 @@ from .._planning.partial_results import (
     kept_shape,
     result_limit,
 )
+from .._planning.transfer import as_target
+from . import elementwise
 from .reductions import count_nonzero, over_axes, reduce
 
 _INT64 = np.dtype(np.int64)
@@ -121,6 +124,10 @@ def _moment(
     mask = None if mask is None else broadcast(mask, view.shape)
     wanted = unpacked_type(as_result_type(np.float64 if dtype is None else dtype))
     centres = None if mean is None else np.broadcast_to(mean, kept_shape(view.shape, axes))
+    is_plain_mean = order == "mean" and mask is None and wanted == np.float64 and len(axes) < view.ndim
+    if is_plain_mean and are_made_whole(view.device) and 0 < view.size << view.element.bits < 1 << 63:
+        totals = as_target(reduce(np.add, view, axes, np.int64, keepdims=keepdims))
+        return deliver(view.device, elementwise.call(np.true_divide, totals, count), out)
 
     def compute(region: Region) -> NDArray[Any]:
         piece, chosen = crop(view, region), None if mask is None else part(mask, region)

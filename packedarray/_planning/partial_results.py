@@ -16,6 +16,7 @@ from packedarray_kernels.core.device import Device, View
 from packedarray_kernels.core.layout import Region, Shape
 from packedarray_kernels.core.views import crop
 
+from .._devices import is_device_array
 from . import blocks, transfer
 from .blocks import ROUND_LENGTH, Grid, Scratch
 from .operands import Array, check_outs, part
@@ -40,18 +41,24 @@ def on_host(device: Device, result: Any) -> NDArray[Any]:
     return np.array(result) if np.isscalar(result) else device.download(result)
 
 
-def deliver(device: Device, result: NDArray[Any], out: Array | None) -> Any:
-    """Give a result from the host: through ``out`` if there is one, and on a device unless it is a scalar."""
+def deliver(device: Device, result: Any, out: Array | None) -> Any:
+    """Give a result: through ``out`` if there is one, and on the device unless it is a scalar."""
     if out is None:
-        return device.upload(result) if result.ndim else result[()]
+        return result if is_device_array(result) else device.upload(result) if result.ndim else result[()]
     check_outs(out)
+    result = np.array(result) if np.isscalar(result) else result
     if out.shape != result.shape:
         raise ValueError(f"out has shape {out.shape}, but the result has shape {result.shape}")
     if isinstance(out, View):
         transfer.assign(out, result, "wrap")
     else:
-        np.copyto(out, result, "unsafe")
+        np.copyto(out, on_host(device, result) if is_device_array(result) else result, "unsafe")
     return out
+
+
+def are_made_whole(device: Device) -> bool:
+    """Whether results are best made there in one piece, as parts of them would have to go through the host."""
+    return not device.is_host
 
 
 def by_results(

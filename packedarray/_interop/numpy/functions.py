@@ -38,7 +38,7 @@ from ..._operations import (
 )
 from ..._planning import blocks, dispatch, errstate, transfer
 from ..._planning.cache import Kind, plan
-from ..._planning.operands import Holder, as_mask, as_operand, probe, unwrap, wrap
+from ..._planning.operands import Holder, as_mask, as_operand, is_beside, probe, unwrap, with_device_outs, wrap
 from . import namespace, products
 from .fallback import call_unpacked, calling, substitute, wrap_each
 from .ufuncs import is_special_class
@@ -200,7 +200,7 @@ def _bincount(view: View, weights: Any = None, minlength: int = 0) -> Any:
 
 
 def _argwhere(view: View) -> Any:
-    return np.stack(searching.nonzero(view), axis=-1) if view.ndim else NotImplemented
+    return searching.argwhere(view) if view.ndim else NotImplemented
 
 
 def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> Any:
@@ -209,7 +209,7 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
         return NotImplemented
     np.copyto(probe(dst), probe(source), casting)
     target = dst if isinstance(dst, View) else np.asarray(dst)
-    overflow: Overflow = "raise" if isinstance(dst, View) else "wrap"
+    overflow: Overflow = "raise" if isinstance(dst, View) and dst.form.packed else "wrap"
     if mask is None:
         transfer.assign(target, source, overflow)
     else:
@@ -365,7 +365,20 @@ def _calling(function: Entry, names: tuple[str, ...], first: Kind, *others: Kind
         return lambda operands: NotImplemented
     if not others and (request := (reductions.OF_ALL | searching.OF_ALL).get(function)):
         return plan(*request, first)
-    return calling(TABLE[function], names)
+    kinds = first, *others
+    return with_device_outs(calling(TABLE[function], names), kinds, _out_slots(function, names, len(kinds)))
+
+
+def _out_slots(function: Entry, names: tuple[str, ...], count: int) -> list[int]:
+    """Which of some operands is the one that a function writes, if any is."""
+    if function is np.copyto:
+        return [0]
+    positional = list(inspect.signature(TABLE[function]).parameters)[: count - len(names)]
+    return [
+        k
+        for k, name in enumerate([*positional, *[""] * (count - len(names) - len(positional)), *names])
+        if name == "out"
+    ]
 
 
 _REQUESTS: dict[Entry, dispatch.Request] = {function: (_calling, function, ()) for function in TABLE}
@@ -377,7 +390,7 @@ def array_function(
 ) -> Any:
     request, arguments = _REQUESTS.get(function), args
     if len(types) > 1:
-        if not all(issubclass(kind, (PackedArray, np.ndarray)) for kind in types):
+        if not all(issubclass(kind, (PackedArray, np.ndarray)) or is_beside(array._view, kind) for kind in types):
             return NotImplemented
         request = None if any(map(is_special_class, types)) else request
     if kwargs and request:

@@ -146,17 +146,10 @@ class Reorder:
 
 @dataclass(frozen=True)
 class Product:
-    """``(matrix, vector, scales, zero points)`` gives ``((matrix - zero_points) * scales) @ vector``.
-
-    The vector and the tables are dense NumPy arrays of ``dtype``, and an absent table is None. An entry of a table
-    holds for ``span`` neighbours in a row, or with 0 for the whole row.
-    """
+    """Work on the rows of matrices of an element, with results of ``dtype``. Its kinds are in `products`."""
 
     element: Element
     dtype: np.dtype[Any]
-    span: int = 0
-    scaled: bool = False
-    shifted: bool = False
 
 
 Program: TypeAlias = Store | Reduce | Find | Gather | Scatter | Atomic | Checked | Reorder | Product

@@ -78,6 +78,8 @@ def histogram(view: View, bins: Any = 10, range: Any = None, density: Any = None
 
     def count(region: Region) -> tuple[NDArray[Any], NDArray[Any]]:
         given = None if weights is None else blocks.values_of(part(weights, region))
+        if isinstance(weights, View) and given is not None and given.dtype.kind in "iu":  # NumPy totals in their dtype.
+            given = given.astype(f"{given.dtype.kind}8")
         return np.histogram(blocks.values_of(crop(view, region)), bins, range, weights=given)
 
     counted = map(count, Grid(view.shape, _BLOCK))

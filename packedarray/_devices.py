@@ -45,7 +45,7 @@ def named(device: object) -> Device:
         return CPU
     kind, colon, number = str(name).partition(":")
     if kind != "cuda" or (colon and not (number.isdecimal() and len(number) <= _MOST_DIGITS)):
-        raise ValueError(f"device must be 'cpu', 'cuda' or a numbered GPU such as 'cuda:1', not {device!r}")
+        raise ValueError(f"device must be 'cpu' or 'cuda', or a numbered GPU such as 'cuda:1', not {device!r}")
     # An array's own ``device`` knows its GPU, even where its text is only "cuda".
     return cuda(int(number) if colon else getattr(device, "number", None))
 

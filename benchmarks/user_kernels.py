@@ -48,10 +48,27 @@ def life_in_place(grid, out):
         life_row(cells[i - 1], cells[i], cells[i + 1], out[i])
 
 
-def life(side):
+@numba.njit
+def life_through_rows(grid, out):
+    """As `life_packed`, copying where that unpacks and packs."""
+    rows, new = np.zeros((3, grid.shape[1]), np.uint8), np.zeros(grid.shape[1], np.bool_)
+    for i in range(len(grid)):
+        copy_row(rows[i % 3], grid[i])
+        if i >= 2:
+            life_row(rows[(i - 2) % 3], rows[(i - 1) % 3], rows[i % 3], new)
+            copy_row(out[i - 1], new)
+
+
+@numba.njit(inline="always")
+def copy_row(target, source):
+    for j in range(len(target)):  # Several times as fast as Numba's slice assignment.
+        target[j] = source[j]
+
+
+def life(side, on_bools):
     cells = random_values(pk.bool_, (side, side))
     grid, ours, theirs = pk.asarray(cells), pk.zeros(cells.shape, pk.bool_), np.zeros_like(cells)
-    return lambda: life_packed(grid, ours) or ours, lambda: life_in_place(cells, theirs) or theirs
+    return lambda: life_packed(grid, ours) or ours, lambda: on_bools(cells, theirs) or theirs
 
 
 @numba.njit
@@ -135,7 +152,8 @@ def small(ours, theirs):
 
 
 JOBS = [
-    *((f"Life a row at a time, {side} x {side} bools", life, side) for side in (4096, 1001)),
+    *((f"Life by rows, {side} x {side}, same kernel", life, side, life_through_rows) for side in (4096, 1001)),
+    *((f"Life by rows, {side} x {side}, bools in place", life, side, life_in_place) for side in (4096, 1001)),
     *(
         (f"sum by a[i], 2^22 {dtype}", kernel, sum_by_index, dtype, 1 << 22)
         for dtype in (pk.int4, pk.bool_, pk.uint2, pk.int3, pk.uint7, pk.uint12, pk.int13, pk.int16, pk.uint21)

@@ -92,7 +92,7 @@ def store(a: PackedArray, index: Any, value: Any, store: str = "clear_set") -> N
     Examples
     --------
     >>> a = pk.zeros((2, 2), pk.int4)
-    >>> store(a, (1, 0), -3, store="plain")
+    >>> pk.store(a, (1, 0), -3, store="plain")
     >>> a.tolist()
     [[0, 0], [-3, 0]]
     """

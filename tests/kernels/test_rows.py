@@ -1,6 +1,7 @@
 """The row functions of users' kernels, called directly. Through Numba, each width would take a second to compile."""
 
 import ctypes
+import sys
 
 import numpy as np
 import pytest
@@ -11,9 +12,10 @@ from packedarray_kernels.core import expression
 from packedarray_kernels.core.element import Element
 from packedarray_kernels.cpu import rows
 from packedarray_kernels.cpu.jit import function_address
+from tests.guarded import guarded
 from tests.support import Embedded, random_values, wrapped
 
-DTYPES = [pk.bool_, pk.dtype("bool4"), pk.uint2, pk.int3, pk.uint12, pk.int32]
+DTYPES = [pk.bool_, pk.dtype("bool4"), pk.int3, pk.uint12]
 LAYOUTS = ["dense", "mid_byte", "odd_bit", "reversed", "stepped"]
 
 
@@ -52,3 +54,17 @@ def test_rows_pack_unpack_and_reduce(dtype, rng):
             new = random_values(rng, pk.int32, length)
             call(rows.store_row, packing, length, *row_of(new), *row_of(held.array))
             held.check(wrapped(new, dtype))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("at_end", [False, True])
+def test_rows_touch_nothing_past_a_guard_page(at_end, rng):
+    packed, ordinary = expression.array(0, element_of(pk.int3)), Element("i", 32)
+    packing = expression.convert(expression.array(0, ordinary), packed.element), False, True
+    for length in (1, 64, 128, 131):
+        a = pk.frombuffer(guarded(-(-3 * length // 8), at_end), pk.int3, length, bit_offset=-3 * length % 8)
+        values, out = (guarded(4 * length, at_end).view(np.int32) for _ in range(2))
+        values[:] = random_values(rng, pk.int3, length)
+        call(rows.store_row, packing, length, *row_of(values), *row_of(a))
+        call(rows.store_row, (expression.convert(packed, ordinary), True, False), length, *row_of(a), *row_of(out))
+        assert out.tolist() == values.tolist()

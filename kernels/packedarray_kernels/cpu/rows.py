@@ -13,9 +13,9 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from ..core import emulation
 from ..core.builder import Value
 from ..core.element import Element
+from ..core.emulation import write_bits
 from ..core.evaluation import Result, evaluate, truth, widths
 from ..core.expression import Expression, operands
 from ..core.lanewise import add_neighbours
@@ -40,7 +40,7 @@ def copy_bytes(target: Pointer, source: Pointer, byte_count: Value) -> None:
 def _replace_bits(b: VectorBuilder, word_address: Value, mask: Value, bits: Value) -> None:
     """Under a mask, in a word that other threads may share."""
     with b.when(mask.ne(0)):
-        emulation.write_bits(b.pointer(word_address).words(mask.bits), word_address.like(0), mask, bits & mask, "cas")
+        write_bits(b.pointer(word_address).words(mask.bits), word_address.like(0), mask, bits & mask, "cas")
 
 
 class _Stream:

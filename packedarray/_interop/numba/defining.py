@@ -69,8 +69,9 @@ class Code:
         return given.value
 
     def raise_if(self, condition: Value, error: type[Exception], message: str) -> None:
+        convention = (self.context.fndesc if self.on_gpu else self.context).call_conv
         with self.ir.if_then(condition.handle, likely=False):
-            self.context.call_conv.return_user_exc(self.ir, error, (message,))
+            convention.return_user_exc(self.ir, error, (message,))
 
     def call(self, function: Callable[..., Any], result_type: Any, *arguments: Typed) -> Typed:
         """Compile a Python function, and call it."""

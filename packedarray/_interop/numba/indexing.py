@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any, get_args
 
@@ -76,7 +77,10 @@ def _set_unpacked(out: Any, index: Any, a: PackedType) -> Meaning:
     items = index_items(index)
     ndim = out.ndim - sum(isinstance(item, types.Integer) for item in items)
     if not ndim or not all(isinstance(x, types.Integer | types.SliceType | types.EllipsisType) for x in items):
-        raise TypingError("a packed array can be assigned only to a slice of an array: use a.unpack() instead")
+        raise TypingError(
+            "a packed array can be assigned only to a slice of an array, and with parallel=True not even to that: "
+            "write a.unpack(out=array[...])"
+        )
     target = out.copy(ndim=ndim, layout="A")
     transfers.check_source(target, a)
 
@@ -121,8 +125,6 @@ def _iterate(context: Any, ir_builder: Any, signature: Any, arguments: Any) -> A
     return iterator._getvalue()
 
 
-@lower_builtin("iternext", RowIteratorType)  # type: ignore[untyped-decorator]
-@iternext_impl(RefType.BORROWED)  # type: ignore[untyped-decorator]
 def _next(context: Any, ir_builder: Any, signature: Any, arguments: Any, result: Any) -> None:
     code = Code(context, ir_builder)
     iterator = code.fields(Typed(arguments[0], signature.args[0]))
@@ -133,3 +135,7 @@ def _next(context: Any, ir_builder: Any, signature: Any, arguments: Any, result:
         item = view[Typed(index.handle, types.uint64)]
         result.yield_(item.as_array().value if item.shape else item.load())
         ir_builder.store((index + 1).handle, iterator.index)
+
+
+# numba-cuda takes only the lowerings that come from outside Numba, which it tells by their module.
+lower_builtin("iternext", RowIteratorType)(functools.wraps(_next)(iternext_impl(RefType.BORROWED)(_next)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 from numba import from_dtype, types
 from numba.core import cgutils
@@ -132,6 +132,11 @@ for _name in ("words", "shape", "bit_strides", "bit_offset"):
 @lower_cast(PackedType, PackedType)  # type: ignore[untyped-decorator]
 def _loosen(context: Any, ir_builder: Any, source: PackedType, target: PackedType, array: Any) -> Any:
     return array
+
+
+@lower_constant(PackedType)  # type: ignore[untyped-decorator]
+def _refuse_constant(*_: Any) -> NoReturn:
+    raise TypingError("a kernel cannot take a packed array from a global or a closure: pass it as an argument")
 
 
 @register_model(RowIteratorType)

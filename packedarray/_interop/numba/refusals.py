@@ -20,8 +20,9 @@ ADVICE = (
 _ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"]
 _OPERATORS = [
     *(getattr(operator, f"__{prefix}{name}__") for name in [*_ARITHMETIC, "matmul"] for prefix in ("", "i")),
-    *(getattr(operator, name) for name in ("lt", "le", "eq", "ne", "ge", "gt", "neg", "pos", "invert")),
+    *(getattr(operator, name) for name in ("lt", "le", "eq", "ne", "ge", "gt", "neg", "pos", "invert", "contains")),
     abs,
+    bool,
 ]
 # Only functions that Numba has for ordinary arrays: naming another would change its message about those.
 _NUMPY_NAMES = """

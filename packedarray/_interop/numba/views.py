@@ -111,10 +111,10 @@ class EmittedView:
     def _resolved_slice(self, item: Typed, length: Value) -> tuple[Value, Value, Value]:
         """The start, the number of elements and the step."""
         code, fields = self.code, self.code.fields(item)
-        slicing.guard_invalid_slice(code.context, code.ir, item.type, fields)
+        step = code.b.wrap(fields.step) if item.type.has_step else length.like(1)
+        code.raise_if(step.eq(0), ValueError, "slice step cannot be zero")
         slicing.fix_slice(code.ir, fields, length.handle)
         count = code.b.wrap(slicing.get_slice_length(code.ir, fields))
-        step = code.b.wrap(fields.step) if item.type.has_step else length.like(1)
         return (count > 0).select(code.b.wrap(fields.start), 0), count, step
 
     @property

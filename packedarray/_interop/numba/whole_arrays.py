@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import builtins
+import functools
 from collections.abc import Callable
 from typing import Any, get_args
 
 import numpy as np
 from numba import types
 from numba.core.errors import TypingError
+from numba.parfors import parfor
 
 from packedarray_kernels.core.element import BOOL, Overflow
 
@@ -109,3 +111,18 @@ _define_reduction("max", "maximum", np.max, np.amax)
 _define_reduction("all", "minimum", np.all, of_truth=True)
 _define_reduction("any", "maximum", np.any, of_truth=True)
 _define_reduction("count_nonzero", "add", np.count_nonzero, of_truth=True)
+
+
+def _unless_packed(replacement: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(replacement)
+    def choose(result: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_packed = any(isinstance(argument, PackedType) for argument in arguments)
+        return None if is_packed else replacement(result, *arguments, **keywords)
+
+    return choose
+
+
+# With parallel=True, Numba swaps these calls for loops of its own, which compile only for its own arrays.
+_swaps = getattr(parfor, "swap_functions_map", {})
+for _key in {(name, "numpy") for name in ("sum", "mean", "min", "amin", "max", "amax")} & _swaps.keys():
+    _swaps[_key] = _unless_packed(_swaps[_key])

@@ -1,0 +1,219 @@
+"""Slices, iteration, whole-array calls and new arrays in the user's own @njit functions."""
+
+import re
+import sys
+
+import numba
+import numpy as np
+import pytest
+from numba.core.errors import TypingError
+
+import packedarray as pk
+from packedarray_kernels import cpu
+from tests.guarded import guarded
+from tests.support import Embedded, assert_packed, random_values, run_python, wrapped
+
+
+def test_slices_are_the_views_that_numpy_gives(rng):
+    @numba.njit
+    def views(a, start, stop, step):
+        return a[start:stop:step], a[1, start:], a[..., :stop], a[None, ::step, -1], a.T[2:], a[0, 1, ...]
+
+    held = Embedded(random_values(rng, pk.int3, (6, 9)), pk.int3, "padded", rng)
+    for bounds in [(1, 5, 2), (-2, -99, -1), (4, 2, 1), (99, 0, -3), (0, 2**62, 2**62)]:
+        for view, expected in zip(views(held.array, *bounds), views.py_func(held.values, *bounds), strict=True):
+            assert_packed(view, expected, pk.int3)
+            assert not view.size or np.shares_memory(view, held.array)
+    with pytest.raises(ValueError, match="step cannot be zero"):
+        views(held.array, 0, 1, 0)
+
+
+def test_assigning_to_slices(rng):
+    @numba.njit
+    def assign(a, row, other):
+        a[1:, 2:] = a[:-1, :-2]
+        a[0] = 2**40 + 3
+        a[::-2, 1:] = row[1:]
+        a[2:4, ::-1] = other[:2]
+        other[2] = a[1]
+
+    row = rng.integers(-99, 99, 150)
+    for layout in ["mid_byte", "transposed"]:
+        held, other = Embedded(random_values(rng, pk.int3, (6, 150)), pk.int3, layout, rng), np.tile(row, (3, 1))
+        expected, expected_other = held.values.astype(np.int64), other.copy()
+        assign(held.array, row, other)
+        assign.py_func(expected, row, expected_other)
+        held.check(wrapped(expected, pk.int3))
+        np.testing.assert_array_equal(other[2], wrapped(expected_other[2], pk.int3))
+    with pytest.raises(ValueError, match="could not broadcast"):
+        assign(held.array, row[:5], other)
+
+
+@numba.njit
+def weighted_sums(a):
+    by_index = by_iteration = 0
+    for i in range(len(a)):
+        by_index += np.int64(a[i]) * (i + 1)
+    for i, value in enumerate(a):
+        by_iteration += np.int64(value) * (i + 1)
+    return by_index, by_iteration
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("dtype", [pk.dtype("bool2"), pk.int6, pk.uint7, pk.uint21], ids=str)
+def test_loops_load_from_every_bit_offset(dtype, rng):
+    """The second buffer ends at a page that cannot be read."""
+    for data in (np.empty(400, np.uint8), guarded(400, at_end=True)):
+        data[:] = rng.integers(0, 256, 400)
+        for spare in range(0, 32, 2 if dtype.kind == "b" else 1):
+            a = pk.frombuffer(data, dtype, 100, bit_offset=3200 - 100 * dtype.bits - spare)
+            for view in (a, a[::-1]):
+                assert weighted_sums(view) == (view.unpack(np.int64) @ np.arange(1, 101),) * 2
+
+
+def test_loads_whose_shifts_are_constants_mask_off_their_neighbours():
+    @numba.njit
+    def last_of_window():
+        return pk.full(40, 63, pk.uint6)[1:][7], pk.full(40, 127, pk.uint7)[1:][7]
+
+    assert last_of_window() == (63, 127)
+
+
+@pytest.mark.skipif("+avx2" not in cpu.target()[1], reason="the choice to vectorise is LLVM's, for each processor")
+def test_a_loop_over_a_dense_array_is_vector_code():
+    @numba.njit
+    def total(a):
+        result = 0
+        for i in range(len(a)):
+            result += a[i]
+        return result
+
+    assert total(pk.full(100, -3, pk.int4)) == -300
+    assert re.search(r"ashr (exact )?<\d+ x i64>", total.inspect_llvm(total.signatures[0]))
+
+
+def test_reductions_and_attributes(rng):
+    @numba.njit
+    def describe(a):
+        weighted = 0
+        for row in a:
+            weighted = 3 * weighted + row.sum()
+        return weighted, np.sum(a), a.min(), np.max(a), a.any(), a.all(), np.count_nonzero(a), a.mean(), sum(a[0])
+
+    @numba.njit
+    def facts(a, dtype):
+        return a.dtype, a.dtype.bits, a.dtype.min, dtype.max, a.dtype == dtype, a.nbytes, np.zeros(1, a.dtype).itemsize
+
+    for values in [random_values(rng, pk.int5, (4, 77)), np.full((2, 3), -16), np.zeros((3, 70), int)]:
+        a = Embedded(values, pk.int5, "padded", rng).array
+        assert describe(a) == describe.py_func(values)
+    with pytest.raises(ValueError, match="zero-size array"):
+        describe(a[:, :0])
+    assert facts(a, pk.uint9) == (pk.int5, 5, -16, 511, False, 132, 1)
+
+
+def test_new_arrays():
+    @numba.njit
+    def make(n, a):
+        made, like, copied = pk.zeros((n, 3), pk.uint3), np.zeros_like(a), a[::-1].copy()
+        made[-1:] = 13
+        like.fill(9)
+        return made, like, copied, pk.zeros(n, "bool"), np.zeros_like(a, np.float32), a.unpack()
+
+    a = pk.asarray([1, -2, 3], pk.int4)
+    made, like, copied, flags, floats, unpacked = make(2, a)
+    assert_packed(made, [[0, 0, 0], [5, 5, 5]], pk.uint3)
+    assert_packed(like, [-7] * 3, pk.int4)
+    assert_packed(copied, [3, -2, 1], pk.int4)
+    assert_packed(flags, [False] * 2, pk.bool_)
+    assert (floats.dtype, floats.tolist(), unpacked.dtype, unpacked.tolist()) == ("f4", [0] * 3, "i1", [1, -2, 3])
+    assert (made.words.tolist(), made.flags.writeable, make(0, a)[0].shape) == ([0o555000], True, (0, 3))
+    for n, message in [(-1, "negative dimensions"), (2**61, "too big")]:
+        with pytest.raises(ValueError, match=message):
+            make(n, a)
+
+
+def test_copyto_checks_before_it_writes():
+    @numba.njit
+    def copy(a, values, out):
+        pk.copyto(a[0], values)
+        pk.copyto(a[1], values * 100, overflow="saturate")
+        a[1].unpack(out=out)
+
+    a, out = pk.zeros((2, 70), pk.uint3), np.zeros(70, np.float32)
+    for bad, error in [(8, OverflowError), (-1, OverflowError), (np.nan, ValueError)]:
+        with pytest.raises(error):
+            copy(a, np.append(np.ones(69), bad), out)
+    assert not a.any()
+    copy(a, np.tile([7.9, -0.5], 35), out)
+    assert a.tolist() == [[7, 0] * 35] * 2 == [out.tolist()] * 2
+    with pytest.raises(ValueError, match="shape"):
+        copy(a, np.ones(70), out[1:].copy())
+
+
+def test_each_store_has_its_own_atomics(rng):
+    for mode, used in [("clear_set", {"atomicrmw and"}), ("cas", {"cmpxchg"}), ("plain", set())]:
+        store = numba.njit(lambda a, i, value: pk.store(a, (1, i), value, store=mode), boundscheck=True)  # noqa: B023
+        held = Embedded(random_values(rng, pk.int5, (2, 9)), pk.int5, "mid_byte", rng)
+        for i in range(-9, 0):
+            store(held.array, i, 7 * i)
+        held.check([held.values[0], wrapped(7 * np.arange(-9, 0), pk.int5)])
+        assert set(re.findall("atomicrmw and|cmpxchg", store.inspect_llvm(store.signatures[0]))) == used
+        with pytest.raises(IndexError):
+            store(held.array, 9, 0)
+
+
+def test_what_does_not_compile_says_what_to_write():
+    def add_in_place(a):
+        a[1:] += 1
+
+    flags = pk.zeros(1)
+
+    for function, message in [
+        (lambda a: a + 1, r"a\.unpack\(out=buffer\)"),
+        (add_in_place, r"a\.unpack\(out=buffer\)"),
+        (lambda a: np.maximum(a, 1), "no maximum for packed arrays"),
+        (lambda a: a.argmax(), "no argmax in a kernel: loop over"),
+        (lambda a: a.sum(axis=0), r"as in a\[i\]\.sum\(\)"),
+        (lambda a: a[np.ones(4, np.bool_)], "loop over an array of indices or a mask"),
+        (lambda a: pk.scatter(a, a, 1), "loop over the indices"),
+        (lambda a: pk.copyto(a, [1, 2]), "to np.array first"),
+        (lambda a: pk.copyto(a, 1, overflow="clip"), "'raise', 'wrap', 'saturate'"),
+        (lambda a: pk.store(a, 0, 1, store=str(len(a))), "constant string"),
+        (lambda a: pk.zeros(3, np.float32), "not a packed dtype"),
+        (lambda a: pk.zeros(3, device="cuda"), r"takes \(shape, dtype\)"),
+        (lambda a: flags[0], "pass it as an argument"),
+        (lambda a: a.unpack(out=a), "out must be a NumPy array"),
+    ]:
+        with pytest.raises(TypingError, match=message):
+            numba.njit(function)(pk.zeros(4))
+
+
+def test_rows_in_prange_from_the_cache_and_without_leaks(tmp_path):
+    """The kernel is passed no packed array, and Numba is imported last, so nothing has told it about them."""
+    (tmp_path / "program.py").write_text(
+        """
+import packedarray as pk
+import numba, numpy as np
+
+@numba.njit(parallel=True, cache=True)
+def table(n):
+    a, b = pk.zeros((n, 71), pk.uint3), pk.zeros((n, 71), pk.uint3)
+    for i in numba.prange(n):
+        row = pk.zeros(71, pk.uint3)
+        for j in range(71):
+            pk.store(row, j, i + j, "plain")
+        a[i] = row
+        b[i, 1:] = a[i, :-1]
+    return b, np.sum(a)
+
+b, total = table(999)
+expected = np.add.outer(range(999), range(71)) % 8
+assert np.array_equal(b[:, 1:], expected[:, :-1]) and total == expected.sum()
+del b
+counts = numba.core.runtime.rtsys.get_allocation_stats()
+print(len(table.stats.cache_hits), counts.alloc > 999, counts.alloc - counts.free)
+"""
+    )
+    printed = [run_python("import program", cwd=tmp_path, NUMBA_NRT_STATS="1").split() for _ in range(2)]
+    assert printed == [["0", "True", "0"], ["1", "True", "0"]]

@@ -14,8 +14,9 @@ from ..core.evaluation import fits_machine
 from ..core.expression import convert
 from ..core.layout import WORD_BITS, Shape
 from ..core.operations import POSITIONS
+from ..core.products import WeightedProduct
 from ..core.programs import Atomic, Find, Gather, Operands, Plan, Program, Reduce, Refused, Scatter, Store
-from . import arrays, indexing, masks, memory, plans, runtime, single, updates
+from . import arrays, indexing, masks, memory, plans, products, runtime, single, updates
 from .gpu import Gpu, numbered_gpu
 from .steps import Formula, formula_of
 
@@ -80,7 +81,7 @@ class Cuda(Device):
                 return suits and fits_machine(value)
             case Find(element):
                 return element.kind != "f"
-        return isinstance(program, Gather | Scatter | Atomic)
+        return isinstance(program, Gather | Scatter | Atomic) or products.supports(program)
 
     def compile(self, program: Program, refused: Refused) -> Plan:
         gpu = self.gpu
@@ -97,6 +98,8 @@ class Cuda(Device):
                 return functools.partial(_scatter, gpu, program)
             case Atomic():
                 return functools.partial(single.step, gpu, program)
+            case WeightedProduct():
+                return functools.partial(products.run, gpu, program)
         raise TypeError(f"device 'cuda' has no kernel for {program}")
 
 

@@ -54,6 +54,7 @@ _FLOAT_EXPRESSIONS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
+    "fma": "{0} * {1} + {2}",  # In float64, this rounds once too often.
     "div": "divide_floats({0}, {1})",
     "rcp": "divide_floats(1.0, {0})",
     "neg": "-{0}",

@@ -42,10 +42,12 @@ def _reshaped(array: Array, shape: tuple[int, ...]) -> Array:
 
 def product(a: Any, b: Any, out: Any = None) -> Any:
     """``np.matmul(a, b, out)``. As in other arithmetic, the result wraps into ``out``."""
+    if out is None:
+        return linalg.matmul(a, b)
+    blocks.require_host("np.matmul with out=", a, b)
     result = np.asarray(linalg.matmul(a, b))
-    if out is not None:  # NumPy's casting rule, on empty operands.
-        first, second, into = (probe(as_operand(x)).reshape(0, 0) for x in (a, b, out))
-        np.matmul(first, second, out=into)
+    first, second, into = (probe(as_operand(x)).reshape(0, 0) for x in (a, b, out))
+    np.matmul(first, second, out=into)  # NumPy's casting rule, on empty operands.
     return deliver(CPU, result, out)
 
 
@@ -132,6 +134,7 @@ def _tensordot(a: object, b: object, axes: Any = 2) -> Any:
     x = _rearranged(x, np.moveaxis, summed[0], range(-count, 0))
     y = _rearranged(y, np.moveaxis, summed[1], range(count))
     rows, columns = x.shape[: x.ndim - count], y.shape[count:]
+    blocks.require_host("tensordot", x, y)
     result = linalg.matmul(_reshaped(x, (math.prod(rows), depth)), _reshaped(y, (depth, math.prod(columns))))
     return result.reshape(rows + columns)
 

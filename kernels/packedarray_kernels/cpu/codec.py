@@ -25,7 +25,7 @@ def decode(at: Pointer, element: Element, count: int, *, big: bool = False) -> V
     b, bits = at.builder, element.bits
     lane = Element("u", bits).unpacked.bits
     if bits == 1:
-        return b.recast(at.load(count), 1).resize(8, signed=element.signed)
+        return _single_bits(at, count).resize(8, signed=element.signed)
     if bits == lane and not big:
         return at.load(bits, count)
     if bits in (2, 4):
@@ -33,6 +33,16 @@ def decode(at: Pointer, element: Element, count: int, *, big: bool = False) -> V
         sign = 1 << bits - 1
         return (fields ^ sign) - sign if element.signed else fields
     return _through_windows(at, element, count, big).resize(lane)
+
+
+def _single_bits(at: Pointer, count: int) -> Value:
+    """A condition for each bit."""
+    b = at.builder
+    if "+neon" not in b.features or count % 16:
+        return b.recast(at.load(count), 1)
+    # For NEON, LLVM would extract the bits one by one. Instead each byte goes to eight lanes, and each tests its own.
+    repeated_bytes = b.shuffle(at.load(8, count // 8), (k // 8 for k in range(count)))
+    return (repeated_bytes & b.vector((1 << k % 8 for k in range(count)), 8)).ne(0)
 
 
 def _spread(b: VectorBuilder, data: Value, bits: int) -> Value:

@@ -57,8 +57,9 @@ def _host() -> tuple[str, str, str]:
 
 
 def target() -> tuple[str, frozenset[str]]:
-    _, name, features = _host()
-    return name, frozenset(features.split(","))
+    triple, name, features = _host()
+    implied = ["+neon"] if triple.startswith(("aarch64", "arm64")) else []  # On macOS, LLVM may list no features.
+    return name, frozenset([*features.split(","), *implied])
 
 
 @functools.cache

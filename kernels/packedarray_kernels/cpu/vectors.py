@@ -16,6 +16,7 @@ from ..emit.llvm import LlvmBuilder, LlvmMemory, float_type, integer_type
 BYTE_POINTER = ir.IntType(8).as_pointer()
 CACHE_LINE = 64
 PREFETCH_BYTES = 1024  # How far ahead of a stream to fetch.
+_NEON_BYTES = 16
 
 
 class VectorBuilder(LlvmBuilder):
@@ -152,7 +153,17 @@ class VectorBuilder(LlvmBuilder):
     def sum_bytes(self, value: Value) -> Value:
         """The sum of each 8 unsigned bytes, in 64 bits."""
         data = self.recast(value, 8)
+        if "+neon" in self.features and data.lanes % _NEON_BYTES == 0:
+            return self.join([self._add_pairs_until(part, 64) for part in self.cut(data, _NEON_BYTES)])
         return self._avx2("psad.bw", 64, lambda: add_neighbours(self.recast(data, 64), 8, 64), data, data.like(0))
+
+    def _add_pairs_until(self, value: Value, bits: int) -> Value:
+        """NEON adds a register's neighbouring lanes into lanes twice as wide in one instruction."""
+        while value.bits < bits:
+            wide, lanes = 2 * value.bits, value.lanes // 2
+            name = f"llvm.aarch64.neon.uaddlp.v{lanes}i{wide}.v{value.lanes}i{value.bits}"
+            value = self.wrap(self.call(name, integer_type(wide, lanes), value.handle))
+        return value
 
     def multiply_pairs(self, a: Value, b: Value) -> Value:
         """``a[2k] * b[2k] + a[2k + 1] * b[2k + 1]`` in lanes twice as wide, where the result must fit.

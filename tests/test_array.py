@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import packedarray as pk
+from packedarray._planning.values import fit_block
 from tests.support import assert_packed
 
 
@@ -117,3 +118,67 @@ def test_iteration_and_scalars():
     ]:
         with pytest.raises(error):
             action()
+
+
+def test_itemsize_base_and_setflags():
+    a, storage = pk.zeros((4, 6), pk.uint12), bytearray(4)
+    assert (a.itemsize, a.base, a.copy().base) == (2, None, None)
+    assert all(np.shares_memory(view.base, a.words) for view in (a[1:], a.T, a[:, ::2]))
+    assert pk.frombuffer(storage, pk.int4)[1:].base is storage
+    a.setflags(write=False)
+    with pytest.raises(ValueError, match="read-only"):
+        a[0] = 1
+    a.setflags(write=True)
+    a[0] = 1
+
+
+@pytest.mark.parametrize("arrange", [lambda x: x, lambda x: x.T, lambda x: x[1, ::-2]], ids=["dense", "T", "vector"])
+def test_flat(arrange):
+    values = np.arange(120, dtype=np.uint8).reshape(10, 12) % 8
+    a, values = arrange(pk.asarray(values, pk.uint3)), arrange(values)
+    assert (list(a.flat), len(a.flat), a.flat[-2]) == (list(values.flat), values.size, values.flat[-2])
+    assert (a.flat > 2).tolist() == (values.flat > 2).tolist()
+    mask = np.arange(values.size) % 3 == 0
+    for key in [slice(None), slice(1, 3), slice(None, None, -2), [[0, 1], [3, -1]], mask, ...]:
+        assert a.flat[key].tolist() == values.flat[key].tolist()
+        for new in (5, [1, 2, 3]):
+            a.flat[key], values.flat[key] = new, new
+            assert a.tolist() == values.tolist()
+    a.flat, values.flat = [4, 6], [4, 6]
+    a.flat[3], values.flat[3] = 7, 7
+    for key, value, error in [(values.size, 1, IndexError), ((0, 0), 1, IndexError), (slice(4), [1, 8], OverflowError)]:
+        with pytest.raises(error):
+            a.flat[key] = value
+    assert a.tolist() == values.tolist()
+
+
+def test_compress_choose_and_partition():
+    a = pk.asarray([[2, 0, 1], [1, 2, 0]], pk.uint2)
+    assert a.compress([False, True], axis=1).tolist() == [[0], [2]]
+    assert a.compress(a.ravel() > 0).dtype is pk.uint2
+    assert a.choose([10, 20, [30, 40, 50]]).tolist() == [[30, 10, 20], [20, 40, 10]]
+    for kth, error in [(3, ValueError), ([0, -4], ValueError), (1.0, TypeError)]:
+        with pytest.raises(error):
+            a.partition(kth)
+    with pytest.raises(IndexError):
+        a.compress([True] * 3, axis=0)
+    a.partition(1)
+    assert a.tolist() == [[0, 1, 2]] * 2
+
+
+def test_true_saturates_to_int1_as_zero_in_any_layout():
+    flags = np.ones((3, 5), bool)
+    for source in (flags, flags.T, flags[:, ::2], flags.astype(object), pk.asarray(flags).T, True):
+        assert not pk.asarray(source, pk.int1, overflow="saturate").any()
+    assert not fit_block(flags, pk.int1._element, "saturate").any()
+
+
+def test_advice_does_not_mislead():
+    with pytest.raises(TypeError, match="'int24' or 'int3'"):
+        pk.dtype("<i3")
+    with pytest.raises(TypeError, match=r"as in 'uint16' or 'uint2'.*bitorder='big'"):
+        pk.dtype(">u2")
+    with pytest.raises(TypeError, match=r"as in 'int8'$"):
+        pk.dtype("i8")
+    with pytest.raises(TypeError, match=r"truncated.*view\(np.uint16\)"):
+        pk.asarray(np.float16([0.5, 1.5]))

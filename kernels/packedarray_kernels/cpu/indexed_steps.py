@@ -168,7 +168,8 @@ def scatter_step(
     with items.each_position(start, stop, write=True) as (k, position), b.when(position >= 0):
         operand = items.operand(k, name, INDEX if program.operation else access.element)
         if program.operation:
-            new = OPERATIONS[program.operation].on_values(True, access.load(words, position), operand)
+            row, old = OPERATIONS[program.operation], access.load(words, position)
+            new = row.on_values(True, *((old.ne(0), operand.ne(0)) if row.reads == "tt" else (old, operand)))
             access.store(words, position, new, program.mode)
         elif program.step and program.mode == "plain":
             items.step_in_turn(access, position, name, operand, "plain")

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from packedarray_kernels.core.layout import StoreMode
 
 from ._array import PackedArray
-from ._operations import conversion, counting, elements, linalg
+from ._operations import conversion, counting, elements
 from ._operations import scatter as indexed
 from ._planning import dispatch, transfer
 from ._planning.operands import checked_choice, checked_overflow, packed_view, unwrap
@@ -155,23 +155,3 @@ def lookup(table: Any, a: PackedArray, *, out: Any = None) -> Any:
     if traced := getattr(a, "_look_up", None) or getattr(table, "_look_up", None):  # Inside a fused function.
         return traced(table, a, out)
     return conversion.lookup(table, packed_view("a", a), out)
-
-
-def matmul(a: Any, x: Any, *, scales: Any = None, zero_points: Any = None) -> Any:
-    """``((a - zero_points) * scales) @ x``, without unpacking ``a``.
-
-    Parameters
-    ----------
-    a, x : PackedArray or array_like
-        Vectors or matrices. Without scales and zero points, stacks of matrices too.
-    scales, zero_points : array_like, optional
-        Of shape (rows, groups): each row of ``a`` is cut into that many equal groups. A 1-D array has one
-        entry for each row, and a scalar serves them all.
-
-    Examples
-    --------
-    >>> weights = pk.asarray([[1, 2, 3, 4]], pk.int4)
-    >>> pk.matmul(weights, np.ones(4, np.float32), scales=np.array([[1, 10]], np.float32))
-    array([73.], dtype=float32)
-    """
-    return linalg.matmul(unwrap(a), unwrap(x), unwrap(scales), unwrap(zero_points))

@@ -37,7 +37,6 @@ _OURS = {
     _functions.lookup: "loop over the elements, with table[a[i]]",
     _functions.bincount: ADVICE,
     _functions.hamming: ADVICE,
-    _functions.matmul: ADVICE,
     _creation.frombuffer: "make the array outside the kernel, and pass it in",
 }
 

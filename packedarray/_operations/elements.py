@@ -6,8 +6,6 @@ import operator
 from collections.abc import Callable
 from typing import Any, get_args
 
-import numpy as np
-
 from packedarray_kernels.core.device import Form, View
 from packedarray_kernels.core.element import INDEX
 from packedarray_kernels.core.emulation import atomic_refusal
@@ -22,32 +20,6 @@ from .._planning.values import fit_number
 
 # These steps store or compare their operand, so it must be in range. The others wrap it, or saturate.
 STORED_AS_GIVEN = ("min", "max", "exchange", "cas")
-
-
-def writer(form: Form) -> tuple[Plan, int, int]:
-    """Plans a store of ``(view, bit position, value)``, and gives the range that the value must be in."""
-    return required("a store", form.device, Atomic("store", form.element)), form.element.min, form.element.max
-
-
-def position_of(view: View, key: Any) -> int | None:
-    """The bit position of one element, if the key is plain integers that are in range."""
-    shape, position = view.shape, view.offset
-    if type(key) is not tuple:
-        key = (key,)
-    if len(key) != len(shape):
-        return None
-    axis, strides = 0, view.strides
-    for index in key:  # This is the path of a[i, j], where even making a zip shows.
-        length = shape[axis]
-        if type(index) is not int:
-            if not isinstance(index, np.integer) or index.dtype.kind == "m":
-                return None
-            index = int(index)
-        if not -length <= index < length:
-            return None
-        position += index % length * strides[axis]
-        axis += 1  # noqa: SIM113
-    return position
 
 
 def _declined(operands: Operands) -> Any:

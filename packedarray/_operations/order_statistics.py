@@ -30,6 +30,7 @@ from .reductions import extreme
 Finder: TypeAlias = Callable[[NDArray[np.intp]], NDArray[Any]]  # From ranks to each row's values there.
 
 _BLOCK = 1 << 18  # Counts, or values and NumPy's copies of them: a few megabytes.
+_FEW = 1500  # NumPy partitions this many sooner than the counts are set up.
 _LEAST_COUNTED = 64  # A shorter row, or one with fewer elements than there are values, is left to NumPy.
 
 # Hyndman and Fan's continuous estimators, by their alpha and beta.
@@ -86,7 +87,7 @@ def _by_rows(
     length, kept = math.prod(view.shape[k] for k in axes), [k for k in range(view.ndim) if k not in axes]
     rows, last = permute(view, [*kept, *axes]), tuple(range(len(kept), view.ndim))
     bins = 1 << min(view.element.bits, MAX_COUNTED_BITS) if not view.element.boolean else 2
-    counted, result = length >= max(bins, _LEAST_COUNTED), None
+    counted, result = length >= max(bins, _LEAST_COUNTED) and view.size > _FEW, None
     for region in Grid(rows.shape[: len(kept)], max(1, _BLOCK // (bins if counted else length))):
         piece = crop(rows, (*region, *(slice(0, rows.shape[k]) for k in last)))
         found = np.asarray(

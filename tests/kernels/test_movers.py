@@ -78,3 +78,16 @@ def test_ordinary_arrays_of_any_width_and_alignment(rng):
             for view in (lambda x: x.T, lambda x: x[::-1, ::-1], lambda x: x[:, ::2]):
                 pk.asarray(view(values), pk.int4).unpack(out=view(plain))
                 assert_packed(pk.asarray(view(plain), pk.int4), view(values), pk.int4)
+
+
+@pytest.mark.parametrize("dtype", [pk.int3, pk.uint12], ids=str)
+@pytest.mark.parametrize("shift", [1, 8, 30_000])
+def test_shifts_in_place_over_many_chunks(dtype, shift, rng, small_blocks):
+    values = random_values(rng, dtype, 100_003)
+    a = pk.asarray(values, dtype)
+    for x in (a, values):
+        x[shift:] ^= x[:-shift]
+        x[:-shift] ^= x[shift:]
+        x[::-2][shift:] = x[::-2][:-shift]
+        np.bitwise_xor(x[: -2 * shift], x[2 * shift :], out=x[shift:-shift])
+    assert_packed(a, values, dtype)

@@ -31,14 +31,14 @@ def test_every_method_is_numpys(dtype, shape, axis, rng):
 
 
 def test_between_two_values_far_apart():
-    values = np.repeat(np.int8([-100, 100]), 200)
-    for q in (0.4995, 0.5, 0.501):
-        for row in (values, values[199:201]):
+    values = np.repeat(np.int8([-100, 100]), 1000)
+    for q in (0.4999, 0.5, 0.5002):
+        for row in (values, values[999:1001]):
             exactly(np.quantile(pk.asarray(row), q), np.quantile(row.astype(np.int64), q))
 
 
 def test_bools_out_and_mistakes(rng):
-    values = rng.random((3, 100)) < 0.5
+    values = rng.random((3, 1000)) < 0.5
     a, out = pk.asarray(values), np.zeros(3)
     assert np.median(a, 1, out) is out
     assert_same(out, np.median(values, 1))

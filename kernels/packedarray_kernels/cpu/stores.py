@@ -39,7 +39,7 @@ class StoreSettings(Settings):
 class _StoreWork(Work):
     """With a ``row_length``, pieces are whole rows of that length, and are taken in strips as wide as a tile."""
 
-    step, variant, buffered, row_length, faulted = Slot(), Slot(), Slot(), Slot(), Slot()
+    step, variant, buffered, backwards, row_length, faulted = Slot(), Slot(), Slot(), Slot(), Slot(), Slot()
 
 
 def store_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
@@ -111,29 +111,35 @@ def _allocate(call: Call, settings: StoreSettings, target: Walk, size: Value) ->
 def _run(call: Call, settings: StoreSettings, work: _StoreWork, size: Value) -> None:
     b, sources = call.b, settings.source_count
     target, given, one_chunk = work.walk(sources), settings.target.eq(GIVEN), size <= settings.chunk
-    in_order, in_place, overlaps = (b.variable(b.constant(0, 1)) for _ in range(3))
+    in_order, in_place, ahead, behind, tangled = (b.variable(b.constant(0, 1)) for _ in range(5))
     in_order.value = settings.target.eq(NONE)
     with b.when(given):
         in_order.value = target.may_repeat()
         with each_array(settings, work, sources) as (_, source), b.when(_meet(source, target)):
             in_place.value = b.constant(1, 1)
-            overlaps.value |= in_order.value | ~source.same_as(target)
-    # One chunk is read whole, and checked, before any of it leaves the buffer.
-    call.refuse_if(overlaps.value & ~one_chunk, Refusal.OVERLAP)
+            ahead.value, behind.value = (
+                ahead.value | (source.start > target.start),
+                behind.value | (source.start < target.start),
+            )
+            tangled.value |= in_order.value | ~source.parallel_to(target) | source.indices.ne(0)
+    # A chunk is read whole before any of it leaves the buffer. So one chunk may overlap anyhow, and a shifted source
+    # is safe if the chunks go toward it.
+    call.refuse_if((tangled.value | ahead.value & behind.value) & ~one_chunk, Refusal.OVERLAP)
+    overlaps, work.backwards = tangled.value | ahead.value | behind.value, behind.value
     checks = given & settings.can_fault.ne(0)
-    work.buffered = overlaps.value | checks & one_chunk | settings.mask_step.ne(0)
+    work.buffered = overlaps | checks & one_chunk | settings.mask_step.ne(0)
     piece, target.private = define_function(b, _piece), 0
     with each_array(settings, work, sources) as (_, source):
         call.movers.choose_reader(source, size, by_rows=b.constant(0, 1))
     with b.when(settings.target.ne(NONE)):
         call.movers.choose_writer(target, settings.mask_step.ne(0))
     # Python ends ``a[key] += x`` by assigning the part to itself, which changes nothing.
-    needed = ~(in_place.value & ~overlaps.value & settings.only_copies.ne(0))
+    needed = ~(in_place.value & ~overlaps & settings.only_copies.ne(0))
     with b.when(needed), b.either(one_chunk & (size < FEW_ELEMENTS)) as (few, many):
         with few:
             b.call_address(piece, 0, size, work.at)
         with many:
-            at_once = in_order.value | one_chunk & work.buffered.ne(0)
+            at_once = in_order.value | overlaps | one_chunk & work.buffered.ne(0)
             with each_array(settings, work, sources) as (_, source):
                 source.tiler = 0
                 with b.when(~at_once & (sources <= _MOST_TILED_SOURCES)):
@@ -171,7 +177,12 @@ def _piece(b: VectorBuilder, start: Value, stop: Value, at: Pointer) -> None:
     in_strips, tiles = work.row_length.ne(0), _Tiles(settings, work)
     row_length = in_strips.select(work.row_length, stop - start)
     width = in_strips.select(start.like(TILE_COLUMNS), settings.chunk)
-    with b.loop(0, row_length, width) as column, b.loop(start + column, stop, row_length) as index:
+    last = b.variable(0)
+    with b.when(work.backwards.ne(0)):
+        last.value = (row_length - 1) // width * width
+    with b.loop(0, row_length, width) as done, b.loop(start, stop, row_length) as row:
+        column = work.backwards.eq(0).select(done, last.value - done)
+        index = row + column
         count = width.minimum(row_length - column)
         with each_array(settings, work, sources) as (k, source), b.either(tiles.serve(source)) as (tiled, plain):
             with tiled:

@@ -166,8 +166,9 @@ class Walk(Record):
             reach.value += (self.axis(k).length - 1) * self.axis(k).stride
         return found.value
 
-    def same_as(self, other: Walk) -> Value:
-        same = self.b.variable(self.start.eq(other.start) & self.bits.eq(other.bits) & self.ndim.eq(other.ndim))
+    def parallel_to(self, other: Walk) -> Value:
+        """Whether every element is the same distance from the other's."""
+        same = self.b.variable(self.bits.eq(other.bits) & self.ndim.eq(other.ndim))
         with self.b.loop(0, self.ndim.minimum(other.ndim)) as k:
             own, theirs = self.axis(k), other.axis(k)
             same.value &= own.length.eq(theirs.length) & own.stride.eq(theirs.stride)

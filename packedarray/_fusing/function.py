@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packedarray_kernels.core.device import Device, View
-from packedarray_kernels.core.element import Overflow
+from packedarray_kernels.core.element import Overflow, narrowest
 from packedarray_kernels.core.expression import Expression
 from packedarray_kernels.core.layout import Region, Shape
 from packedarray_kernels.core.programs import Operands, Plan
 
 from .._devices import view_of
-from .._dtypes import ResultType, as_result_type
+from .._dtypes import ResultType, as_result_type, numpy_dtype
 from .._planning import dispatch
 from .._planning.cache import Kind, common_device, kind_of
 from .._planning.operands import adopt_in_place, checked_overflow, element_of_kind, wrap
@@ -111,6 +111,8 @@ def _as_argument(x: object) -> Any:
     if not isinstance(x, list | complex | np.generic | memoryview) and not hasattr(x, "__array__"):
         return _Setting(x)
     array = np.asarray(x)
+    if isinstance(x, list) and array.dtype.kind in "iu" and array.size:  # As int64 it could take part in no sum.
+        array = array.astype(numpy_dtype(narrowest(int(array.min()), int(array.max()))))
     array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     if not _is_array(array.dtype):
         raise TypeError(f"a fused function takes bools, integers and floats of up to 64 bits, not {array.dtype}")

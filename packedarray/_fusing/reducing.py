@@ -27,8 +27,8 @@ from .storing import Pieces, Storing
 from .traced import Reduced
 
 _ROWS = {"logical_or": "maximum", "logical_and": "minimum"}  # Ufuncs that are another row of `REDUCTIONS` on bools.
-_BLOCK = 1 << 16  # This many values of 64 bits stay in the second-level cache.
-_BATCH = 16  # The blocks whose partial results are held at once.
+_BLOCK_BITS = 8 << 19  # Values of this size stay in the second-level cache.
+_BATCH = 8  # The blocks whose partial results are held at once.
 
 
 class Reducing:
@@ -99,7 +99,7 @@ class Reducing:
             with np.errstate(all="ignore"):
                 return region, self.ufunc.reduce(values, axes, self.dtype)
 
-        grid = Grid(shape, _BLOCK)
+        grid = Grid(shape, _BLOCK_BITS // self.value.element.unpacked.bits)
         batches = (
             [grid[k] for k in range(first, min(first + _BATCH, len(grid)))] for first in range(0, len(grid), _BATCH)
         )

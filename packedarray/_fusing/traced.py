@@ -195,7 +195,9 @@ class Traced(NDArrayOperatorsMixin):
     def copy(self) -> Traced:
         return self.trace.made("copy", self.trace.lift(self).node, self.nominal, self)
 
-    def clip(self, min: object = None, max: object = None) -> Traced:
+    def clip(self, min: object = None, max: object = None, out: object = None, **others: object) -> Traced:
+        if out is not None or others:
+            self.refuse(f"{next(iter(others), 'out')}= in clip", "give the option to the call")
         raised = self if min is None else self.applied("maximum", self, min)
         return raised if max is None else self.applied("minimum", raised, max)
 
@@ -330,8 +332,8 @@ def _as_float(nominal: Nominal) -> Nominal:
     return 0.0 if not isinstance(nominal, np.dtype) else nominal if nominal.kind == "f" else np.dtype(np.float64)
 
 
-def _clip(a: Traced, a_min: object = None, a_max: object = None, *, min: object = None, max: object = None) -> Traced:
-    return a.clip(min if a_min is None else a_min, max if a_max is None else a_max)
+def _clip(a: Traced, a_min: object = None, a_max: object = None, out: object = None, **named: object) -> Traced:
+    return a.clip(named.pop("min", a_min), named.pop("max", a_max), out, **named)
 
 
 _REDUCING: dict[str, Callable[..., Traced]] = {

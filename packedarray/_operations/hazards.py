@@ -53,8 +53,12 @@ def of_division(
     return found
 
 
-def of_floats(name: str, result: Expression) -> list[Hazard]:
+def of_floats(name: str, result: Expression, leaves: Sequence[Expression]) -> list[Hazard]:
     number, (partner, invalid) = numpy_dtype(result.element).type, ON_FLOATS[name]
+    if name == "divide" and all(leaf.element.kind != "f" for leaf in leaves):  # Quicker to test on the integers.
+        is_zero, by_zero = (apply("logical_not", leaf) for leaf in leaves)
+        cases = [(is_zero, 0), (leaves[0], 1)]
+        return [Hazard(_all(dividend, by_zero), (number(example), number(0))) for dividend, example in cases]
     a, b = result.arguments
     largest = float(np.finfo(number).max)
     ordered = [apply("logical_not", FORMULAS["isnan"](x)) for x in (a, b)]

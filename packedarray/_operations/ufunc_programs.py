@@ -128,7 +128,7 @@ def program_for(
             # Whatever else may warn is left to NumPy.
             if name not in hazards.ON_FLOATS or mask or asked or (target and target.element is not result):
                 return None
-            found = hazards.of_floats(name, value)
+            found = hazards.of_floats(name, value, leaves)
     else:
         name = SYNONYMS.get(name, name)
         if name not in OPERATIONS or result.kind == "f" or not (leaves := _integer_leaves(job, inputs, device, asked)):

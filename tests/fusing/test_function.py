@@ -97,6 +97,7 @@ def test_arguments_as_users_have_them():
     a, values = pk.asarray([1, 2, 3], pk.uint2), np.array([300, 0, -5], ">i2")
     for other in (values, np.repeat(values.astype("<i2"), 2)[::2], memoryview(values)):
         assert add(a, other).tolist() == [301, 2, -2]
+    assert add(a, [-1, 0, 300]).tolist() == [0, 2, 303]
     assert add(a, [0.5, 0, 1]).tolist() == [1.5, 2, 4]
     assert add(a[:, None], a).shape == (3, 3)
     assert pickle.loads(pickle.dumps(life)) is life

@@ -138,3 +138,10 @@ def for_ever(a):
 def test_refusals(error, message, body):
     with pytest.raises(error, match=message):
         pk.fuse(body)(pk.zeros(3, pk.uint32))
+
+
+def test_float_sums_span_blocks(rng):
+    x = random_values(rng, pk.int4, (3, 70_001))
+    for axis in (None, 0, 1):
+        total = pk.fuse(lambda a, axis: (a * 0.5).sum(axis))(pk.asarray(x, pk.int4), axis)
+        assert_same(total, (x * 0.5).sum(axis))

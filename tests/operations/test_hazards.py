@@ -48,6 +48,15 @@ def test_floats(ufunc, only_kernels):
             assert said == should_say, number
 
 
+@pytest.mark.parametrize("dividends", [[0, 1], [1, 1], [0, 0]])
+def test_true_division_of_integers(dividends, only_kernels):
+    x, y = np.int8(dividends), np.int8([0, 0])
+    actual, said = outcome(np.divide, pk.asarray(x, pk.int4), pk.asarray(y, pk.int4))
+    expected, should_say = outcome(np.divide, x, y)
+    np.testing.assert_array_equal(actual, expected, strict=True)
+    assert said == should_say
+
+
 def test_where_chooses_among_floats(only_kernels):
     x, floats = np.int8([0, 7, -8]), np.float32([0.5, np.nan, -0.0])
     a = pk.asarray(x, pk.int4)

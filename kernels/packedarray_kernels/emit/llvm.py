@@ -57,9 +57,14 @@ class LlvmBuilder:
         def every(value: float) -> ir.Value:
             return ir.Constant(floats, [value] * left.lanes)
 
-        if left.bits <= 8:  # With m = 65535 // b, (a + 1) * m / 65536 is at least a / b and less than (a + 1) / b.
+        if left.bits <= 16:
+            # With m = 65535 // b, a * m / 65536 is within 1 below a / b. For bytes, using a + 1 makes up for that.
             scale = self.ir.fptosi(self.ir.fdiv(every(0xFFFF), number(right)), integer_type(32, left.lanes))
-            return ((left.resize(16) + 1).resize(32) * self.wrap(scale).resize(16).resize(32) >> 16).resize(left.bits)
+            dividend = left.resize(16) + int(left.bits <= 8)
+            estimate = (dividend.resize(32) * self.wrap(scale).resize(16).resize(32) >> 16).resize(left.bits)
+            if left.bits <= 8:
+                return estimate
+            return (left - estimate * right).less(right, signed=False).select(estimate, estimate + 1)
         # (a + 1/2) / b is further from any integer than two roundings can move it.
         quotient = self.ir.fmul(self.ir.fadd(number(left), every(0.5)), self.ir.fdiv(every(1), number(right)))
         return self.wrap(self.ir.fptoui(quotient, left.handle.type))

@@ -315,7 +315,7 @@ def check_refusals(device):
         (Refusal.SCALAR, add, apart, 8, target),
         (Refusal.SCALAR, add, part(apart, 0, 0), -9, part(target, 0, 0)),
         (Refusal.SCALAR, Reduce("add", total, INT64), apart, 2**70),
-        (Refusal.OVERLAP, add, part(huge, 0, 99_999), 1, part(huge, 1, 99_999)),
+        (Refusal.OVERLAP, add, huge.with_layout(huge.shape, (-4,), 4 * 99_999), 1, huge),
         (Refusal.INDEX, put, 1, target, ordinary(device, [0, LONG])),
         (Refusal.INDEX, Store(array(0, INT4), "packed", axis=0), target, ordinary(device, [0, -LONG - 1])),
         (Refusal.FAULT, put, 8, target, ordinary(device, [0])),

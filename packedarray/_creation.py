@@ -170,7 +170,7 @@ def frombuffer(
 
     Parameters
     ----------
-    buffer : bytes-like
+    buffer : bytes-like, or a contiguous device array
     dtype : DType
     shape : int or tuple of int, optional
         By default as many elements as fit. One length may be -1, for the most that fit.

@@ -19,7 +19,7 @@ from packedarray_kernels.core.programs import Plan, Reorder
 from packedarray_kernels.core.views import bit_span, crop, is_dense
 
 from .. import _layout
-from .._devices import CPU, allocate
+from .._devices import CPU, allocate, shared_bytes
 from .._layout import ShapeLike
 from .._planning import blocks, transfer
 from .._planning.cache import plan, required
@@ -183,10 +183,13 @@ def over_buffer(
     bit_strides: ShapeLike | None = None,
     row_align: int | None = None,
 ) -> View:
-    data = as_bytes(buffer)
+    data = shared_bytes(buffer) or as_bytes(buffer)
     view, needed = _lay_out(data.size, element, shape, offset, bit_offset, bit_strides, row_align)
     if needed > data.size:
         raise ValueError(f"the layout needs {needed} bytes, but the buffer has {data.size}")
+    if isinstance(data, View):
+        form = data.device.form(element)
+        return View(data.data, form, view.shape, view.strides, data.offset + view.offset, data.writeable)
     words, lead = _covering_words(data)
     return View(words, view.form, view.shape, view.strides, lead + view.offset, data.flags.writeable)
 

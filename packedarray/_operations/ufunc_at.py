@@ -16,8 +16,9 @@ from packedarray_kernels.core.layout import Shape
 
 from .. import _layout
 from .._dtypes import numpy_dtype
-from .._planning import blocks, transfer
+from .._planning import blocks, dispatch, transfer
 from .._planning.blocks import Grid
+from .._planning.cache import common_device, kind_of
 from .._planning.errstate import ARITHMETIC
 from .._planning.operands import Array, as_typed, broadcast, dtype_of, part, probe, require_writeable
 from .._planning.values import check_values, extremes, fit_block, fit_number
@@ -38,13 +39,14 @@ _COMPILED = _SAME_ON_FLOATS | {
 
 def at(ufunc: np.ufunc, view: View, key: object, *operands: object) -> None:
     require_writeable(view)
-    blocks.require_host("ufunc.at", view, *operands)
     others = [as_typed(x) for x in operands]
+    common_device(view.form, *map(kind_of, others))
     ufunc.at(probe(view), [], *map(probe, others))
     items = parse(key)
     if not any(map(is_array, items)):
         target = _layout.basic_index(view, items)
-        elementwise.call(ufunc, target, *(broadcast(x, target.shape) for x in others), out=target, casting="unsafe")
+        given = (broadcast(transfer.readable_beside(view, x), target.shape) for x in others)
+        elementwise.call(ufunc, target, *given, out=target, casting="unsafe")
         return
     chosen = select(view, items, writing=True)
     chosen.check()
@@ -55,9 +57,10 @@ def at(ufunc: np.ufunc, view: View, key: object, *operands: object) -> None:
     overflow = _overflow_for(ufunc, view.element)
     if overflow == "wrap" and _is_compiled(ufunc, view.element, others):
         for flat, steps, (operand,) in _pieces(chosen, shape, others):
-            values = operand if operand.shape else int(blocks.values_of(operand))
+            values = operand if operand.shape else int(dispatch.as_scalar(operand))
             scatter.store_checked(flat, steps, values, "wrap", "cas", ufunc.__name__)
         return
+    blocks.require_host(f"{ufunc.__name__}.at, with these operands and this overflow,", view)
     step = _Step(ufunc, view.element, overflow)
     # An error may come in any block. If one is possible, they are all tried on a copy first.
     can_fail = overflow == "raise" or ufunc is np.power or any(dtype_of(x).kind not in "iub" for x in others)
@@ -95,9 +98,10 @@ def _pieces(chosen: Selection, shape: Shape, operands: list[Array]) -> Iterator[
         return
     for outer, view, indices in chosen.pieces(shape):
         lengths, first, last = [s.stop - s.start for s in outer], chosen.axis, chosen.axis + len(indices.shape)
-        for region in Grid(tuple(lengths), selection.INDEX_BLOCK):
-            ranges = list(np.ogrid[region]) if region else []
-            picked = part(indices, region[first:last])[(..., *[None] * (len(region) - last))]
+        for region in Grid(tuple(lengths), blocks.limit_on(view.device, selection.INDEX_BLOCK)):
+            ranges = [transfer.readable_beside(view, x) for x in np.ogrid[region]] if region else []
+            picked, key = part(indices, region[first:last]), (..., *[None] * (len(region) - last))
+            picked = _layout.basic_index(picked, key) if isinstance(picked, View) else picked[key]
             flat, steps = on_one_axis(view, 0, [*ranges[:first], picked, *ranges[last:]])
             yield flat, steps, [part(part(x, outer), region) if x.shape else x for x in operands]
 

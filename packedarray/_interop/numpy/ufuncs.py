@@ -14,7 +14,7 @@ from ..._array import PackedArray
 from ..._operations import elementwise, reductions, segments, ufunc_at
 from ..._planning import dispatch
 from ..._planning.cache import Kind
-from ..._planning.operands import unwrap
+from ..._planning.operands import is_beside, unwrap, with_device_outs
 from . import products
 from .fallback import call_unpacked, calling, wrap_each
 
@@ -31,7 +31,8 @@ def array_ufunc(array: PackedArray, ufunc: np.ufunc, method: str, *inputs: Any, 
         if result is not NotImplemented:
             return result
     for x in inputs + outs:
-        if getattr(type(x), "__array_ufunc__", None) not in (None, np.ndarray.__array_ufunc__, array_ufunc):
+        has_its_own = getattr(type(x), "__array_ufunc__", None) not in (None, np.ndarray.__array_ufunc__, array_ufunc)
+        if has_its_own and not is_beside(array._view, type(x)):
             return NotImplemented
     special = any(is_special_class(type(x)) for x in inputs + outs)
     settings = {name: value for name, value in options.items() if name != "out"}
@@ -72,4 +73,8 @@ def _calling(method: str, ufunc: np.ufunc, out_count: int, names: tuple[str, ...
             options["out"] = arrays[0] if out_count == 1 else arrays[:out_count]
         return _METHODS[method](ufunc, *arrays[out_count:], **options)
 
-    return calling(operation, names)
+    return with_device_outs(calling(operation, names), kinds, range(out_count))
+
+
+def widened(a: Any, b: Any) -> tuple[Any, Any]:
+    return wrap(a), wrap(b)

@@ -13,6 +13,7 @@ from packedarray_kernels.core import expression, float_expression, halves
 from packedarray_kernels.core.device import Device, Ordinary, View
 from packedarray_kernels.core.element import Element
 from packedarray_kernels.core.expression import Expression, convert, reinterpret
+from packedarray_kernels.core.floats import FRACTION_BITS
 from packedarray_kernels.core.layout import Region, Shape
 from packedarray_kernels.core.programs import Operands, Plan, Reduce, Refusal, Store
 
@@ -158,6 +159,15 @@ def _measuring(device: Device, source: Kind, real: Element, spans: bool) -> Plan
     return run
 
 
+def _nearest_integer(value: Expression) -> Expression:
+    """Of a float that is known to be finite and small. A conversion would check that, in a pass of its own."""
+    real = value.element
+    rounder = 1.5 * 2 ** FRACTION_BITS[real.bits]  # Floats of this size are 1 apart, so their bits count in ones.
+    total = float_expression.apply("add", real, value, float_expression.constant(rounder, real))
+    start = expression.constant(float_expression.pattern_of(rounder, real))
+    return convert(expression.apply("subtract", float_expression.bits_of(total), start), Element("i", real.bits))
+
+
 def _rounding(device: Device, source: Kind, scales: Kind, working: Element, code: Element, how: str) -> Plan:
     """The operands are the groups, their scales, then offsets or the two tables of `_search_tables`, and the codes."""
     value, scale = halves.read(0, _element(source)), expression.array(1, _element(scales))
@@ -166,11 +176,7 @@ def _rounding(device: Device, source: Kind, scales: Kind, working: Element, code
     divisor = float_expression.apply("where", working, scale, scale, float_expression.constant(1, working))
     value = float_expression.apply("divide", working, value, divisor)
     if how != "table":
-        return required(
-            "quantize",
-            device,
-            Store(convert(float_expression.apply("rint", working, value), code, "saturate"), "given"),
-        )
+        return required("quantize", device, Store(convert(_nearest_integer(value), code, "saturate"), "given"))
     bits = 1 if code.boolean else code.bits
     place, rank = expression.constant(0), Element("u", bits)
     for bit in reversed(range(bits)):  # A binary search for the last entry whose lower limit is below the value.

@@ -48,6 +48,13 @@ def test_each_weight_gets_its_nearest_code(any_tiles, rng, dtype, table, real):
         assert (abs(restored - w) <= np.nanmin(errors, axis=0) + 1e-6).all()
 
 
+def test_the_widest_codes_and_the_smallest_scales():
+    codes, scales, _ = pk.quantize(np.float32([[-1, 0.25, 1]]), pk.int32, group_size=3)
+    assert (scales.item(), codes.tolist()) == (2.0**-31, [[-(2**31), 2**29, 2**31 - 1]])
+    codes, scales, _ = pk.quantize(np.float32([[10, -3, 1, 0]]) * np.float32(2.0**-149), pk.int4, group_size=2)
+    assert (scales.tolist(), codes.tolist()) == ([[2.0**-149, 0]], [[7, -3, 0, 0]])
+
+
 def test_a_group_of_zeros_quantises_to_zeros():
     for dtype, table in [(pk.int4, None), (pk.uint3, None), (pk.uint4, FP4)]:
         codes, scales, offsets = pk.quantize(np.zeros((2, 64), np.float32), dtype, group_size=32, table=table)

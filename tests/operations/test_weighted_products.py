@@ -48,7 +48,7 @@ def make(rng, dtype, layout, columns, group_size, parts, real=np.float32):
         (pk.int3, "padded", 24, "scales offsets table", np.float32, (2,)),
         (pk.uint6, "mid_byte", 64, "scales table", np.float32, (1,)),
         (pk.int4, "reversed", 128, "scales offsets", np.float64, (1, 13)),
-        (pk.uint2, "transposed", 5, "scales zero_points offsets", np.float32, (1, 9)),
+        (pk.uint2, "transposed", 5, "scales zero_points offsets", np.float32, (1, 9, 25)),
         (pk.uint4, "transposed", 128, "scales table", np.float64, (2,)),
     ],
     ids=str,

@@ -17,6 +17,7 @@ from ..core.element import Element
 from ..core.products import WeightedProduct
 from ..core.programs import Operands, Plan
 from . import codec, simd
+from .decoders import group_matrices
 from .jit import target
 from .matrices import Matrix, Tile, aligned_empty, describe, scratch_tile, worthwhile_pieces
 from .simd import ByteDots, Processor, multiply_add
@@ -117,8 +118,7 @@ def _multiply(
     element, span, blocks = product.element, product.span, Blocks(Processor(b.features), product)
     lanes, step, size, bits = blocks.lanes, blocks.step, product.dtype.itemsize, element.bits
     codes, out, dots = Matrix(job, 0), Matrix(job, 1), ByteDots(b, element.mask, _LARGEST_BYTE + (not product.rounded))
-    present = {"scale": product.scaled, "zero": product.shifted, "offset": product.offset}
-    groups = {name: Matrix(job, 2 + k) for k, name in enumerate(present) if present[name]}
+    groups = group_matrices(job, product)
     per_step, most_groups = max(1, step // span) if span else 1, _DEPTH // span + 2 if span else 1
     scratch = scratch_tile(b, _TILE_ROWS, _DEPTH * bits // 8)
     # What lies past a row's last group is multiplied by zero, so it must be finite.

@@ -74,7 +74,3 @@ def _calling(method: str, ufunc: np.ufunc, out_count: int, names: tuple[str, ...
         return _METHODS[method](ufunc, *arrays[out_count:], **options)
 
     return with_device_outs(calling(operation, names), kinds, range(out_count))
-
-
-def widened(a: Any, b: Any) -> tuple[Any, Any]:
-    return wrap(a), wrap(b)

@@ -18,6 +18,8 @@ from ..._planning.operands import is_beside, unwrap, with_device_outs
 from . import products
 from .fallback import call_unpacked, calling, wrap_each
 
+_PLAIN_REDUCTION = frozenset({"axis", "dtype", "keepdims"})  # These options hold no arrays.
+
 
 def is_special_class(kind: type) -> bool:
     """Whether this is a class of array, such as a masked one, that adds a meaning to its values."""
@@ -30,6 +32,8 @@ def array_ufunc(array: PackedArray, ufunc: np.ufunc, method: str, *inputs: Any, 
         result = dispatch.compute((elementwise.calling, ufunc), *inputs, *outs)
         if result is not NotImplemented:
             return result
+    elif method == "reduce" and options.keys() <= _PLAIN_REDUCTION and inputs[0] is array and array._view.shape:
+        return reductions.reduce(ufunc, array._view, **{"axis": 0} | options)
     for x in inputs + outs:
         has_its_own = getattr(type(x), "__array_ufunc__", None) not in (None, np.ndarray.__array_ufunc__, array_ufunc)
         if has_its_own and not is_beside(array._view, type(x)):

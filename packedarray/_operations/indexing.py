@@ -23,7 +23,7 @@ from .._planning import dispatch, transfer
 from .._planning.cache import Kind, compiled, kind_of, plan, required
 from .._planning.operands import Array, array_leaf, dtype_of, part, require_writeable, unwrap
 from . import selection
-from .selection import Selection, is_array, on_one_axis, parse, select, where_true
+from .selection import Selection, is_array, parse, select, where_true
 
 _WHOLE_AXIS, _BOOL = slice(None), np.dtype(np.bool_)
 _LEAST_TO_MASK, _MOST_PER_INDEX = 1 << 14, 16  # In elements: storing by one index takes as long as masking the latter.
@@ -50,10 +50,12 @@ def _locating(
     if len(elements) < len(leaves) or (is_mask and len(elements) > 1):
         return None
     axis, first, slice_view = places[0], min(leaves), dispatch.slicer(_declined)
+    only_arrays, is_int64 = len(leaves) == len(items), elements == [INDEX]
+    flatten = None if is_mask or is_int64 else selection.flattening(device, axis, *(items[k] for k in leaves))
 
     def locate(view: View, *key: Any) -> tuple[View, Array] | None:
         indices = key[first]
-        if len(key) > 1:
+        if not only_arrays:
             basic = list(key)
             for k in leaves:
                 basic[k] = _WHOLE_AXIS
@@ -62,13 +64,16 @@ def _locating(
         if is_mask:
             suits = indices.shape and view.shape[axis : axis + len(indices.shape)] == indices.shape
             return where_true(view, axis, indices) if suits and indices.size <= selection.INDEX_BLOCK else None
-        if elements == [INDEX]:
+        if is_int64:
             return view, indices
-        arrays = [key[k] for k in leaves]
-        alike = all(array.shape == indices.shape for array in arrays) and len(view.shape) >= axis + len(arrays)
-        return on_one_axis(view, axis, arrays) if alike and indices.size <= selection.INDEX_BLOCK else None
+        arrays = key if only_arrays else [key[k] for k in leaves]
+        for array in arrays:
+            if array.shape != indices.shape:
+                return None
+        suits = len(view.shape) >= axis + len(arrays) and indices.size <= selection.INDEX_BLOCK
+        return flatten(view, arrays) if flatten and suits else None
 
-    return axis, None if len(items) == 1 and elements == [INDEX] else locate
+    return axis, None if len(items) == 1 and is_int64 else locate
 
 
 def _taking(axis: int, form: Form, refused: Any = _declined) -> Plan:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,21 +120,35 @@ def _combining(device: Device, *kinds: Kind) -> Plan:
     return required("this index", device, Store(value, "ordinary"))
 
 
+def flattening(device: Device, axis: int, *kinds: Kind) -> Callable[[View, Sequence[Array]], tuple[View, Array]]:
+    """Plans `on_one_axis`."""
+    combine, stop = _combining(device, *kinds), axis + len(kinds)
+
+    def flatten(view: View, indices: Sequence[Array]) -> tuple[View, Array]:
+        shape, strides = view.shape, view.strides
+        unit, low, high, k = math.gcd(*strides[axis:stop]) or WORD_BITS, 0, 0, axis
+        operands: list[Any] = [0]
+        for array in indices:
+            if (reach := (shape[k] - 1) * strides[k]) < 0:
+                low += reach
+            else:
+                high += reach
+            operands += array, shape[k], strides[k] // unit
+            k += 1
+        operands[0], length = -low // unit, 0 if 0 in shape[axis:stop] else (high - low) // unit + 1
+        flat = view.with_layout(
+            (*shape[:axis], length, *shape[stop:]), (*strides[:axis], unit, *strides[stop:]), view.offset + low
+        )
+        found = combine(tuple(operands))
+        return flat, found if type(found) is np.ndarray else transfer.as_target(found)
+
+    return flatten
+
+
 def on_one_axis(view: View, axis: int, indices: Sequence[Array]) -> tuple[View, Array]:
     """Indices of neighbouring axes as those of one axis, which has an element wherever any of theirs may start."""
-    stop = axis + len(indices)
     indices = [x if isinstance(x, View) or x.dtype.isnative else beside(view, x) for x in indices]
-    lengths, strides = view.shape[axis:stop], view.strides[axis:stop]
-    unit, low, high = math.gcd(*strides) or WORD_BITS, 0, 0
-    operands: list[Any] = [0]
-    for array, length, stride in zip(indices, lengths, strides, strict=True):
-        reach = (length - 1) * stride
-        low, high = (low + reach, high) if reach < 0 else (low, high + reach)
-        operands += array, length, stride // unit
-    operands[0] = -low // unit
-    shape = (*view.shape[:axis], 0 if 0 in lengths else (high - low) // unit + 1, *view.shape[stop:])
-    flat = view.with_layout(shape, (*view.strides[:axis], unit, *view.strides[stop:]), view.offset + low)
-    return flat, transfer.as_target(plan(_combining, view.form.device, *map(kind_of, indices))(tuple(operands)))
+    return plan(flattening, view.form.device, axis, *map(kind_of, indices))(view, indices)
 
 
 def where_true(view: View, axis: int, mask: Array) -> tuple[View, Array]:

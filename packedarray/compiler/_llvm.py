@@ -2,34 +2,41 @@
 
 from __future__ import annotations
 
-from typing import Unpack
+from collections.abc import Sequence
+from typing import Unpack, cast
 
 from llvmlite import ir
 
 from packedarray._dtypes import DTypeLike
+from packedarray._fusing import Fused
 from packedarray_kernels.emit.llvm import LlvmMemory, float_type, integer_type
 
 from . import _bulk as bulk
 from . import _operations as operations
 from ._addressing import Addressing
+from ._fused_arguments import kernel_for
+from ._fused_llvm import fused_function
 from ._layout import dynamic_names
 from ._llvm_builder import PortableBuilder, begin_function, vector_length, verified_text
 from ._operations import VALUE_BITS, Elements
-from ._request import ACCESSORS, INDEXED, KERNELS, Options, Request, parse_request
+from ._request import ACCESSORS, INDEXED, KERNELS, Options, Request, parse_fused_options, parse_request
 
 # On Apple silicon, RISC-V and others, a C caller expects a char or a short to come back extended to a whole register.
 _NARROW_C_WIDTHS = (8, 16)
 
 
-def emit_llvm(op: str, dtype: DTypeLike, **options: Unpack[Options]) -> str:
+def emit_llvm(op: str | Fused, dtype: DTypeLike | Sequence[object], **options: Unpack[Options]) -> str:
     """An LLVM module with one function, which is named after the op and is tied to no processor.
+
+    ``emit_llvm(f, arguments)`` gives the loop of a fused function, for the dtypes and layouts of these arrays and the
+    values of the other arguments: ``i32 @f(ptr array..., ptr result)``. Its one option is ``name``.
 
     Parameters
     ----------
-    op : str
+    op : str or fused function
         A kernel, which loops: "scatter", "gather", "pack" or "unpack". Or a function of one element or value:
         "load", "store", "bitfield_insert", "bitfield_sextract" or "bitfield_uextract".
-    dtype : dtype
+    dtype : dtype or tuple of arguments
         Any packed dtype, or "float32". The bit-field ops take the integer ones, "int64" and "uint64".
     store, order, layout, name, offset_bits, count_bits
         As in `emit_spirv`.
@@ -53,11 +60,19 @@ def emit_llvm(op: str, dtype: DTypeLike, **options: Unpack[Options]) -> str:
     >>> print(next(line for line in emit_llvm("load", "int4").splitlines() if "define" in line))
     define i32 @load(ptr %words, i64 %index) {
     """
-    request = parse_request("llvm", op, dtype, options)
+    if callable(op):
+        name = parse_fused_options("llvm", _symbol_of(op), options).name
+        return fused_function(kernel_for(op, dtype, "llvm"), name)
+    request = parse_request("llvm", op, cast(DTypeLike, dtype), options)
     module = ir.Module()
     define = _kernel if request.op in KERNELS else _accessor if request.op in ACCESSORS else _bitfield
     define(module, request)
     return verified_text(module)
+
+
+def _symbol_of(function: Fused) -> str:
+    name = getattr(function, "__name__", "")
+    return name if name.isidentifier() else "fused"
 
 
 def _pointer(bits: int) -> ir.Type:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
 from packedarray import PackedArray
 from packedarray._dtypes import DType, DTypeLike, element_of
-from packedarray_kernels.core.element import Element
+from packedarray_kernels.core.element import BOOL, Element
 from packedarray_kernels.core.layout import WORD_BITS, StoreMode
 from packedarray_kernels.emit.spirv_module import VERSIONS, Capability
 
@@ -78,6 +78,12 @@ class Request:
     @property
     def for_opencl(self) -> bool:
         return Capability.Kernel in (self.capabilities or ())
+
+
+class FusedOptions(NamedTuple):
+    name: str = "main"
+    spirv_version: str = "1.3"
+    capabilities: frozenset[Capability] | None = None
 
 
 # The options that mean something only to some ops or to one target. The others refuse all but the default.
@@ -161,6 +167,16 @@ def parse_request(target: Target, op: str, dtype: DTypeLike, options: Options) -
         unit = position_unit(request.layout, element.bits)
         check_reach(request.layout, element.bits, unit, request.index_bits)
     return request
+
+
+def parse_fused_options(target: Target, name: str, options: Options) -> FusedOptions:
+    allowed = FusedOptions._fields if target == "spirv" else ("name",)
+    if others := [option for option in options if option not in allowed]:
+        raise TypeError(f"{others[0]!r} is not an option for a fused function: use {', '.join(allowed)}")
+    parsed: dict[str, Any] = {k: _parse(target, k, given, BOOL) for k, given in options.items() if given is not None}
+    if Capability.Kernel in parsed.get("capabilities", ()):
+        raise ValueError("capabilities has 'Kernel', but a fused function is a Vulkan shader: leave it out")
+    return FusedOptions(name)._replace(**parsed)
 
 
 def _defaults(target: Target, op: str, dtype: DTypeLike) -> Request:

@@ -9,22 +9,25 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
+from packedarray._fusing import Fused
 from packedarray_kernels.emit.spirv_module import Capability
 
 from ._dispatcher import Connect, Dispatcher
+from ._fused_calls import run_fused
 from ._kernel_calls import run_kernel
 from ._vulkan import declared_capabilities, open_device
 
 
-def run_vulkan(module: bytes, *arguments: Any, device: int | str | None = None, **named: Any) -> Any:
-    """Run a kernel from `emit_spirv` on a Vulkan device. This needs the ``vulkan`` extra.
+def run_vulkan(module: bytes | Fused, *arguments: Any, device: int | str | None = None, **named: Any) -> Any:
+    """Run a kernel from `emit_spirv`, or a fused function, on a Vulkan device. This needs the ``vulkan`` extra.
 
-    The call is ``run_vulkan(module, array, indices=None, values=None)``. The arrays are copied to the device, in parts
-    if they are over its limit for a buffer. The device is released before the call returns: `VulkanDevice` keeps it.
+    The call is ``run_vulkan(module, array, indices=None, values=None)``, or ``run_vulkan(f, *arguments)``, which
+    takes and gives what ``f`` does. The arrays are copied to the device, in parts if they are over its limit for a
+    buffer. The device is released before the call returns: `VulkanDevice` keeps it.
 
     Parameters
     ----------
-    module : bytes
+    module : bytes or fused function
         A "scatter", "gather", "pack" or "unpack" for the array's dtype. A view needs a module that was
         emitted for its layout, or for a dynamic one.
     array : PackedArray
@@ -46,6 +49,8 @@ def run_vulkan(module: bytes, *arguments: Any, device: int | str | None = None, 
     >>> a = pk.zeros(4, pk.int4)
     >>> run_vulkan(emit_spirv("scatter", a.dtype), a, [0, -1], [-8, 7]).unpack()
     array([-8,  0,  0,  7], dtype=int8)
+    >>> run_vulkan(pk.fuse(lambda x: x - 8), a)
+    PackedArray([-16,  -8,  -8,  -1], dtype=int5)
     """
 
     @contextmanager
@@ -82,7 +87,7 @@ class VulkanDevice:
             self._name, self._dispatcher = opened.name, Dispatcher(cleanup, opened)
             self._release = weakref.finalize(self, _release, cleanup.pop_all(), self._lock, self._process)
 
-    def run(self, module: bytes, *arguments: Any, **named: Any) -> Any:
+    def run(self, module: bytes | Fused, *arguments: Any, **named: Any) -> Any:
         """As `run_vulkan`. The first call with a module compiles it."""
         self._check_open()
         return _run(self._connect, module, arguments, named)
@@ -121,6 +126,10 @@ def _release(cleanup: ExitStack, lock: threading.Lock, process: int) -> None:
 
 
 def _run(connect: Connect, module: object, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    if isinstance(module, Fused):
+        return run_fused(connect, module, *arguments, **named)
     if not isinstance(module, bytes | bytearray | memoryview):
-        raise TypeError(f"module must be the bytes of a SPIR-V binary, not {type(module).__name__}")
+        raise TypeError(
+            f"module must be the bytes of a SPIR-V binary or a function from pk.fuse, not {type(module).__name__}"
+        )
     return run_kernel(connect, bytes(module), *arguments, **named)

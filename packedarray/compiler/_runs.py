@@ -178,8 +178,9 @@ class Runs:
         if self._store_run:
             with self._builder.when(whole):
                 self._store_whole(self._store_run, run - self._first_whole)
-        with self._builder.when(~whole):
-            self._store_part(run)
+        if not (self._store_run and self._run_length == 1 and self._builder.known(self._target.first.shift) == 0):
+            with self._builder.when(~whole):
+                self._store_part(run)
 
     def _store_whole(self, store_run: StoreRun, number: Value) -> None:
         count, skipped = self._run_length, self._first_whole * self._run_length - self._lead

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Unpack
+from collections.abc import Sequence
+from functools import partial
+from typing import Unpack, cast
 
 from packedarray._dtypes import DTypeLike
-from packedarray_kernels.core.builder import Value
+from packedarray._fusing import Fused
 from packedarray_kernels.emit.spirv import SpirvBuilder, SpirvMemory
 from packedarray_kernels.emit.spirv_module import (
     ARITHMETIC,
     Capability,
-    Decoration,
-    Instruction,
     Module,
-    Op,
-    StorageClass,
 )
 
 from . import _bulk as bulk
@@ -22,26 +20,38 @@ from . import _kernel_interface as interface
 from . import _operations as operations
 from . import _spirv_words as words
 from ._addressing import Addressing
+from ._fused_arguments import kernel_for
+from ._fused_spirv import fused_module
 from ._layout import dynamic_names
 from ._operations import VALUE_BITS
-from ._request import ACCESSORS, BITFIELDS, INDEXED, KERNELS, WRITERS, Options, Request, parse_request
+from ._request import (
+    ACCESSORS,
+    BITFIELDS,
+    INDEXED,
+    KERNELS,
+    WRITERS,
+    Options,
+    Request,
+    parse_fused_options,
+    parse_request,
+)
 from ._runs import period, store_unrolled
+from ._spirv_entry import begin_entry_point
 from ._spirv_functions import define_accessor, define_bitfield
 
-_GL_COMPUTE = 5
-_LOCAL_SIZE = 17
-_NUM_WORKGROUPS, _GLOBAL_INVOCATION_ID = 24, 28
 
-
-def emit_spirv(op: str, dtype: DTypeLike, **options: Unpack[Options]) -> bytes:
+def emit_spirv(op: str | Fused, dtype: DTypeLike | Sequence[object], **options: Unpack[Options]) -> bytes:
     """A binary SPIR-V module: a Vulkan compute kernel, or one function to link into a shader.
+
+    ``emit_spirv(f, arguments)`` gives the kernel of a fused function, for the dtypes and layouts of these arrays and
+    the values of the other arguments. Its options are ``name``, ``spirv_version`` and ``capabilities``.
 
     Parameters
     ----------
-    op : str
+    op : str or fused function
         A kernel: "scatter", "gather", "pack" or "unpack". Or a function: "load", "store",
         "bitfield_insert", "bitfield_sextract" or "bitfield_uextract".
-    dtype : dtype
+    dtype : dtype or tuple of arguments
         Any packed dtype, or "float32". The bit-field ops take the integer ones, "int64" and "uint64".
     store : {"clear_set", "cas"}
         An atomic AND then an atomic OR, as in MLIR, or a compare-and-swap loop.
@@ -80,7 +90,9 @@ def emit_spirv(op: str, dtype: DTypeLike, **options: Unpack[Options]) -> bytes:
     >>> emit_spirv("scatter", "int4", store="cas")[:4].hex()
     '03022307'
     """
-    return assemble(parse_request("spirv", op, dtype, options))
+    if callable(op):
+        return fused_module(kernel_for(op, dtype, "spirv"), parse_fused_options("spirv", "main", options))
+    return assemble(parse_request("spirv", op, cast(DTypeLike, dtype), options))
 
 
 def assemble(request: Request) -> bytes:
@@ -89,13 +101,7 @@ def assemble(request: Request) -> bytes:
     builder = SpirvBuilder(Module(request.spirv_version, request.index_bits if request.for_opencl else None))
     define = _kernel if request.op in KERNELS else define_accessor if request.op in ACCESSORS else define_bitfield
     define(builder, request)
-    if request.capabilities is not None:
-        for capability in builder.module.capabilities():
-            if capability not in request.capabilities:
-                raise ValueError(
-                    f"capabilities lacks {capability.name}, which {_cause(request, capability)} needs: "
-                    "add it, or use 32 bits"
-                )
+    words.check_capabilities(builder.module, request.capabilities, partial(_cause, request))
     return builder.module.assemble()
 
 
@@ -143,24 +149,3 @@ def _kernel(builder: SpirvBuilder, request: Request) -> None:
                 request.op, elements, addressing, index=index, word_count=word_count, values=values, position=position
             )
     builder.end_function()
-
-
-def begin_entry_point(builder: SpirvBuilder, name: str) -> Value:
-    """Start a compute kernel. Gives the number of the invocation, counted along the rows of a 2-d grid."""
-    module = builder.module
-    function, _ = builder.begin_function(None, [])
-    module.name(function, name)
-    entry_point = Instruction(Op.EntryPoint, [_GL_COMPUTE, function, name])
-    size = Instruction(Op.ExecutionMode, [function, _LOCAL_SIZE, interface.WORKGROUP_SIZE, 1, 1])
-    module.entry_points += [entry_point, size]
-
-    def built_in(label: str, number: int) -> list[Value]:
-        variable = builder.global_variable(label, StorageClass.Input, builder.type(32, 3))
-        module.decorate(variable, Decoration.BuiltIn, number)
-        entry_point.operands.append(variable)
-        vector = builder.expression(Op.Load, 32, 3, variable)
-        return [builder.expression(Op.CompositeExtract, 32, 1, vector.handle, axis) for axis in range(2)]
-
-    x, y = built_in("invocation", _GLOBAL_INVOCATION_ID)
-    columns, _ = built_in("workgroup_count", _NUM_WORKGROUPS)
-    return y * columns * interface.WORKGROUP_SIZE + x

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 
 from packedarray_kernels.core.element import Element
 from packedarray_kernels.core.layout import WORD_BITS
 from packedarray_kernels.emit.spirv import SpirvBuilder, SpirvMemory
-from packedarray_kernels.emit.spirv_module import ARITHMETIC, BUFFER_ACCESS, Capability, Instruction, StorageClass
+from packedarray_kernels.emit.spirv_module import (
+    ARITHMETIC,
+    BUFFER_ACCESS,
+    Capability,
+    Instruction,
+    Module,
+    StorageClass,
+)
 
 from ._layout import may_straddle
 from ._operations import Elements
@@ -46,6 +54,16 @@ def check_opencl(request: Request) -> None:
             "capabilities has 'Kernel': an OpenCL module reaches memory through raw pointers, so it can only 'load' "
             "and 'store' aligned elements of 32 bits, or of 8 or 16 with Int8 or Int16; leave it out, or use emit_llvm"
         )
+
+
+def check_capabilities(
+    module: Module, listed: Collection[Capability] | None, cause: Callable[[Capability], str]
+) -> None:
+    for capability in module.capabilities():
+        if listed is not None and capability not in listed:
+            raise ValueError(
+                f"capabilities lacks {capability.name}, which {cause(capability)} needs: add it, or use 32 bits"
+            )
 
 
 def buffer(builder: SpirvBuilder, request: Request, descriptor: tuple[int, int]) -> Instruction:

@@ -9,7 +9,7 @@ import pytest
 
 from packedarray.compiler import emit_spirv
 from packedarray.compiler._dispatcher import Dispatcher
-from packedarray.compiler._spirv import begin_entry_point
+from packedarray.compiler._spirv_entry import begin_entry_point
 from packedarray.compiler._vulkan import open_device
 from packedarray_kernels.emit.spirv import SpirvBuilder, SpirvMemory
 from packedarray_kernels.emit.spirv_module import Capability, Decoration, Op, StorageClass

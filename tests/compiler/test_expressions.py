@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from llvmlite import ir
 
-from packedarray.compiler._spirv import begin_entry_point
+from packedarray.compiler._spirv_entry import begin_entry_point
 from packedarray_kernels.core import expression
 from packedarray_kernels.core.element import BOOL, Element
 from packedarray_kernels.core.evaluation import evaluate, fits_machine

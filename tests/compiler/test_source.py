@@ -11,6 +11,8 @@ from numpy.testing import assert_array_equal
 import packedarray as pk
 from packedarray.compiler import Layout, emit_source
 from packedarray.compiler._request import BITFIELDS
+from packedarray_kernels.core.builder import Value
+from packedarray_kernels.emit.source import SourceBuilder, Term
 from tests.compiler import model, on_vulkan, tools
 from tests.compiler.test_bitfields import every_field
 
@@ -163,6 +165,22 @@ def test_c_threads_that_share_words_lose_nothing(store, tmp_path):
     library, words = compile_c(source, tmp_path, "-O1"), np.zeros(2, np.uint32)
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda mine: library.lost(words.ctypes, mine), [5, 6, 7])) == [0, 0, 0]
+
+
+@pytest.mark.parametrize("language", ["c", "glsl"])
+def test_the_builder_computes_with_floats(language, tmp_path, rng):
+    builder, argument = SourceBuilder(language), Term("pattern")
+    x = Value(builder, argument, 32)
+    whole = builder.to_float(builder.from_float(builder.float_round("floor", x), 32, 32), True, 64)
+    square = builder.float_binary("fadd", builder.float_binary("fmul", x, x), builder.float_resize(whole, 32))
+    result = builder.float_compare("olt", x, x.like(0)).select(square, builder.float_round("rint", x))
+    builder.statement("return {};", result.handle)
+    unsigned = builder.type("u", 32)
+    prelude = "#include <math.h>" if language == "c" else "#extension GL_ARB_gpu_shader_int64 : require"
+    function = "\n".join([prelude, f"{unsigned} f({unsigned} pattern) {{", *builder.body()[0], "}\n"])
+    numbers = np.float32([0.5, 1.5, 2.5, *rng.normal(0, 9, ROWS - 3)])
+    _, table = run_statements(language, tmp_path, [function], ["table[k] = f(table[k]);"], np.uint32([0]), numbers)
+    assert_array_equal(table, np.where(numbers < 0, numbers * numbers + np.floor(numbers), np.rint(numbers)))
 
 
 def cuda_source():

@@ -85,9 +85,11 @@ class _Emitter:
     def pointer_type(self, storage_class: StorageClass, pointee: Instruction) -> Instruction:
         return self.module.declare(Op.TypePointer, storage_class, pointee)
 
-    def global_variable(self, name: str, storage_class: StorageClass, pointee: Instruction) -> Instruction:
+    def global_variable(
+        self, name: str, storage_class: StorageClass, pointee: Instruction, *initial: Instruction
+    ) -> Instruction:
         pointer_type = self.pointer_type(storage_class, pointee)
-        variable = self.module.declare(Op.Variable, storage_class, type=pointer_type)
+        variable = self.module.declare(Op.Variable, storage_class, *initial, type=pointer_type)
         self.module.name(variable, name)
         return variable
 

@@ -143,6 +143,7 @@ class StorageClass(IntEnum):
     Input = 1
     Workgroup = 4
     CrossWorkgroup = 5
+    Private = 6
     Function = 7
     StorageBuffer = 12
 

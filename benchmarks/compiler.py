@@ -1,10 +1,11 @@
-"""Emitted LLVM beside a one-line C loop, and the cost of a Vulkan call. Needs a C compiler and the vulkan extra."""
+"""Emitted LLVM beside one-line C loops and NumPy, and the cost of a Vulkan call. Needs cc and the vulkan extra."""
 
 import ctypes
 import math
 import subprocess
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -88,13 +89,63 @@ def compare_with_c(op, dtype, library, rng):
         words = np.array(pk.asarray(values, dtype).words)
         written = words if op == "pack" else values
         expected, arguments = written.copy(), (words.ctypes.data, len(words), values.ctypes.data, size)
-        calls = [lambda side=side, arguments=arguments: side(*arguments) for side in sides]
+        calls = [partial(side, *arguments) for side in sides]
         for call in calls:
             written[:] = 0
             call()
             assert np.array_equal(written, expected)
         ours, theirs = best_times(*calls)
         print(f"LLVM {op} of {size} {dtype}: {ours / size * 1e12:.0f} ps an element, {theirs / ours:.2f}x the C loop")
+
+
+@pk.fuse
+def life(g):
+    n = g[:-2, :-2] + g[:-2, 1:-1] + g[:-2, 2:] + g[1:-1, :-2] + g[1:-1, 2:] + g[2:, :-2] + g[2:, 1:-1] + g[2:, 2:]
+    return (n == 3) | ((n == 2) & g[1:-1, 1:-1])
+
+
+@pk.fuse
+def dequantize(codes, scales):
+    return (codes - 8) * scales
+
+
+def compare_with_numpy(function, plain, arguments):
+    expected, result = function.__wrapped__(*plain), function(*arguments)
+    engine = compile_llvm(compiler.emit_llvm(function, arguments))
+    buffers = [x.words if isinstance(x, pk.PackedArray) else x for x in (*arguments, result)]
+    emitted = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * len(buffers))(
+        engine.get_function_address(function.__name__)
+    )
+    addresses = [buffer.ctypes.data for buffer in buffers]
+    result[...] = 0
+    assert emitted(*addresses) == 0
+    assert np.array_equal(result, expected)
+    ours, theirs = best_times(lambda: emitted(*addresses), lambda: function.__wrapped__(*plain))
+    print(f"LLVM {function.__name__}: {ours * 1e3:.2f} ms, {theirs / ours:.1f}x NumPy")
+
+
+def time_vulkan(rng):
+    """By the wall clock, since the driver has threads of its own."""
+    grid = rng.integers(0, 2, (34, 34), np.uint8)
+    values = rng.integers(-8, 8, 1 << 22, np.int8)
+    small, large = pk.asarray(values[:1024], pk.int4), pk.zeros(len(values), pk.int4)
+    calls = {
+        "unpack of 1024 int4": (compiler.emit_spirv("unpack", pk.int4), small, values[:1024]),
+        "Life on 1024 cells": (life, pk.asarray(grid, pk.bool_), life.__wrapped__(grid)),
+    }
+    with compiler.VulkanDevice() as gpu:
+        for name, (module, array, expected) in calls.items():
+            sides = [partial(run, module, array) for run in (gpu.run, compiler.run_vulkan)]
+            assert all(np.array_equal(side(), expected) for side in sides)
+            kept, fresh = best_times(*sides, clock=time.perf_counter)
+            print(f"{gpu}, {name}: {kept * 1e3:.2f} ms, {fresh / kept:.0f}x run_vulkan")
+        modules = [compiler.emit_spirv("pack", pk.int4, granularity=unit) for unit in ("word", "element")]
+        sides = [partial(gpu.run, module, large, values=values) for module in modules]
+        for side in sides:
+            large[...] = 0
+            assert np.array_equal(side(), values)
+        words, elements = best_times(*sides, clock=time.perf_counter)
+        print(f"{gpu}, pack of {len(values)} int4 by word: {words * 1e3:.0f} ms, {elements / words:.1f}x by element")
 
 
 def main():
@@ -104,6 +155,11 @@ def main():
             library = compile_c(dtype, folder)
             for op in ("pack", "unpack"):
                 compare_with_c(op, dtype, library, rng)
+    grid = rng.integers(0, 2, (4096, 4096), np.uint8)
+    compare_with_numpy(life, [grid], [pk.asarray(grid, pk.bool_)])
+    codes, scales = rng.integers(0, 16, (4096, 4096), np.int8), rng.random((4096, 1), np.float32)
+    compare_with_numpy(dequantize, [codes, scales], [pk.asarray(codes, pk.uint4), scales])
+    time_vulkan(rng)
 
 
 if __name__ == "__main__":

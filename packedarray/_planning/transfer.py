@@ -52,6 +52,8 @@ def apart_from(target: Array, source: Any, *, may_be_same: bool = False) -> Any:
 
 def stored_value(source: Kind, element: Element, overflow: Overflow, device: Device) -> Expression | None:
     """Operand 0 as a target's element, if a kernel can take an operand of this kind."""
+    if source is np.bool_ and element.kind != "f":  # What indexing an array of bools gives.
+        return expression.convert(expression.scalar(0, BOOL), element, overflow)
     if isinstance(source, type):
         is_integer = issubclass(source, int | np.integer) and not issubclass(source, np.timedelta64)
         return expression.scalar(0, element) if is_integer and element.kind != "f" else None
@@ -132,7 +134,7 @@ def assignment(overflow: Overflow, source: Kind, *others: Kind) -> Plan:
             faults.raise_fault(program.value, operands, device)
         if reason in (Refusal.SCALAR, Refusal.FAULT):
             return by_blocks(operands)
-        sources = [x if isinstance(x, int | np.integer) else broadcast(x, into.shape) for x in operands[:-1]]
+        sources = [x if isinstance(x, int | np.integer | np.bool_) else broadcast(x, into.shape) for x in operands[:-1]]
         return again(*(apart_from(into, x, may_be_same=True) for x in sources), into)
 
     def by_blocks(operands: Operands) -> Any:
@@ -161,7 +163,7 @@ def assignment(overflow: Overflow, source: Kind, *others: Kind) -> Plan:
             return into
         if not isinstance(where, View):
             broadcast(where, into.shape)
-            return again(values, views.broadcast(to_device(pack(distinct(where), BOOL), device), where.shape), into)
+            return again(values, mask_beside(into, where), into)
         array = as_array(values)
         if isinstance(array, np.ndarray):
             broadcast(array, into.shape)
@@ -328,6 +330,13 @@ def within_reach(array: _Array, view: View) -> _Array | View:
 def readable_beside(view: View, array: Array) -> Array:
     """An array as it is, or uploaded if it is NumPy's and the view is on a device."""
     return array if isinstance(array, View) or view.device.is_host else view_of(view.device.upload(array))
+
+
+def mask_beside(view: View, mask: Array) -> View:
+    """A mask on a view's device. One of NumPy's is packed on its way there."""
+    if isinstance(mask, View):
+        return mask
+    return views.broadcast(to_device(pack(distinct(mask), BOOL), view.device), mask.shape)
 
 
 def downloaded(view: View) -> NDArray[Any]:

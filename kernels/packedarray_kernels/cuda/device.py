@@ -13,6 +13,7 @@ from ..core.element import Element
 from ..core.evaluation import fits_machine
 from ..core.expression import convert
 from ..core.layout import WORD_BITS, Shape
+from ..core.masked import Masked
 from ..core.operations import POSITIONS
 from ..core.products import WeightedProduct
 from ..core.programs import Atomic, Find, Gather, Operands, Plan, Program, Reduce, Refused, Scatter, Store
@@ -79,6 +80,8 @@ class Cuda(Device):
                 else:
                     suits = name not in POSITIONS or value.exact.bits < 64
                 return suits and fits_machine(value)
+            case Masked(stored):
+                return stored is None or fits_machine(stored)
             case Find(element):
                 return element.kind != "f"
         return isinstance(program, Gather | Scatter | Atomic) or products.supports(program)
@@ -86,7 +89,7 @@ class Cuda(Device):
     def compile(self, program: Program, refused: Refused) -> Plan:
         gpu = self.gpu
         match program:
-            case Store() | Reduce():
+            case Store() | Reduce() | Masked():
                 return plans.checked(self, gpu, program, refused)
             case Find():
                 return lambda operands: masks.find(gpu, *operands)

@@ -167,14 +167,25 @@ def _scatter(thread: Thread, listing: Listing, how: StoreMode) -> None:
     with loop as item:
         in_range, position, sources = items.locate(item.minimum(items.count - 1))
         active, value = in_range & (item < items.count), items.value(sources)
-        if how != "plain" and items.array.placement == "contained":
-            word_index = lane_key(thread, active, position // WORD_BITS)
-            crowded = is_crowded(thread, word_index)
-            with thread.when(crowded):
-                _store_together(thread, items.array, active, word_index, position, value, how)
-            active &= ~crowded
-        with thread.when(active):
-            store(thread, items.array, position, value, how)
+        if how == "plain":
+            with thread.when(active):
+                store(thread, items.array, position, value, how)
+        else:
+            store_with_warp(thread, items.array, active, position, value, how)
+
+
+def store_with_warp(
+    thread: Thread, array: KernelOperand, active: Value, position: Value, value: Value, how: StoreMode
+) -> None:
+    """Warp-wide: each active lane stores an element. Where many share words, they write each word once."""
+    if array.placement == "contained":
+        word_index = lane_key(thread, active, position // WORD_BITS)
+        crowded = is_crowded(thread, word_index)
+        with thread.when(crowded):
+            _store_together(thread, array, active, word_index, position, value, how)
+        active &= ~crowded
+    with thread.when(active):
+        store(thread, array, position, value, how)
 
 
 def _store_together(

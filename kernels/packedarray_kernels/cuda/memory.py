@@ -54,21 +54,27 @@ def read_words(view: View) -> tuple[NDArray[np.uint32], int]:
     first_word = first_bit // WORD_BITS
     words = np.zeros(-(-end_bit // WORD_BITS) - first_word, np.uint32)
     # Another library's allocation may end in the middle of a word.
-    _copy_to_host(words.view(np.uint8)[: -(-end_bit // 8) - 4 * first_word], view.data.gpu, 4 * first_word, view)
+    _copy_to_host(view.data.gpu, [(words.view(np.uint8)[: -(-end_bit // 8) - 4 * first_word], 4 * first_word)], view)
     return words, base + view.offset - first_word * WORD_BITS
 
 
 def download(array: DeviceArray) -> NDArray[Any]:
     """A copy of an array that `empty` made."""
-    host = np.empty(array.shape, array.dtype)
-    if host.size:
-        _copy_to_host(host, array.gpu, array.pointer)
-    return host
+    return download_all([array])[0]
 
 
-def _copy_to_host(host: NDArray[Any], gpu: Gpu, pointer: int, *views: View) -> None:
+def download_all(arrays: list[DeviceArray]) -> list[NDArray[Any]]:
+    """The same for several on one GPU, with one wait."""
+    copies = [np.empty(array.shape, array.dtype) for array in arrays]
+    if pairs := [(host, array.pointer) for host, array in zip(copies, arrays, strict=True) if host.size]:
+        _copy_to_host(arrays[0].gpu, pairs)
+    return copies
+
+
+def _copy_to_host(gpu: Gpu, pairs: list[tuple[NDArray[Any], int]], *views: View) -> None:
     with Turn(gpu, views):
-        driver.cuMemcpyDtoHAsync(host.ctypes.data, pointer, host.nbytes, STREAM)
+        for host, pointer in pairs:
+            driver.cuMemcpyDtoHAsync(host.ctypes.data, pointer, host.nbytes, STREAM)
     gpu.wait()
 
 

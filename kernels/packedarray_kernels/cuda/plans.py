@@ -18,12 +18,13 @@ from ..core.device import Device, Ordinary, View
 from ..core.element import INDEX, Element
 from ..core.expression import apply, array, constant, convert, scalar
 from ..core.layout import MAX_BITS, Shape, dense_strides
+from ..core.masked import Masked
 from ..core.operations import POSITIONS
 from ..core.programs import Operands, Plan, Reduce, Refusal, Refused, Store
-from . import elementwise, folds, indexing
+from . import elementwise, folds, indexing, masks
 from .fold_steps import position_bits
 from .gpu import Gpu
-from .memory import download
+from .memory import download_all
 from .steps import FaultFlags, Formula, formula_of
 
 # An index, or its complement if it is negative. Either is below the length exactly if the index is in range.
@@ -43,9 +44,12 @@ def _require(condition: bool, refusal: Refusal) -> None:
         raise _Refusing(refusal)
 
 
-def checked(device: Device, gpu: Gpu, program: Store | Reduce, refused: Refused) -> Plan:
-    if isinstance(program, Reduce):
-        run: Plan = functools.partial(_Call(device, gpu, formula_of(program.value)).reduce, program)
+def checked(device: Device, gpu: Gpu, program: Store | Reduce | Masked, refused: Refused) -> Plan:
+    if isinstance(program, Masked):
+        value = program.value
+        run: Plan = _Call(device, gpu, formula_of(value)).put_masked if value else functools.partial(_take_masked, gpu)
+    elif isinstance(program, Reduce):
+        run = functools.partial(_Call(device, gpu, formula_of(program.value)).reduce, program)
     else:
         is_new, element = program.target != "given", program.value.element
         root = convert(program.value, element.unpacked if program.target == "ordinary" else element)
@@ -64,6 +68,14 @@ def checked(device: Device, gpu: Gpu, program: Store | Reduce, refused: Refused)
         return refused(refusal, operands)  # Outside the handler, so that its error is not chained to this one.
 
     return plan
+
+
+def _take_masked(gpu: Gpu, operands: Operands) -> View:
+    source, mask = operands
+    tally, bits = masks.Tally(gpu, mask), source.element.bits
+    taken = View(source.device.allocate(tally.total * bits, False), source.form, (tally.total,), (bits,))
+    tally.visit("take", [taken, source])
+    return taken
 
 
 def _meet(a: View, b: View) -> bool:
@@ -142,6 +154,19 @@ class _Call:
             indexing.scatter(gpu, target, indices, formula, operands, "cas", axis)
         return target
 
+    def put_masked(self, operands: Operands) -> View:
+        values, mask = operands[:2]
+        target: View = operands[2]
+        self._check_target(operands, target, values.shape, [values, mask])
+        flags = FaultFlags(self._gpu) if self._formula.can_fault else None
+        if flags:
+            elementwise.check(self._gpu, self._formula, operands, values.shape, flags.address())
+        tally = masks.Tally(self._gpu, mask, flags)
+        _require(values.shape == (tally.total,), Refusal.SHAPE)
+        _require(not tally.has_fault, Refusal.FAULT)
+        tally.visit("put", [values, target], self._formula.root)
+        return target
+
     def reduce(self, program: Reduce, operands: Operands) -> Any:
         shape = self._joint_shape(operands)
         _require(math.prod(shape) < MAX_BITS, Refusal.SHAPE)
@@ -153,8 +178,9 @@ class _Call:
         flags = FaultFlags(self._gpu) if self._formula.can_fault else None
         flag = flags.address() if flags else None
         result = folds.run(self._gpu, program.name, self._formula, operands, shape, axes, program.dtype, flag)
-        _require(not (flags and flags.read()[0]), Refusal.FAULT)
-        return result if result.shape else download(result)[()]
+        copies = download_all(([flags.words] if flags else []) + ([] if result.shape else [result]))
+        _require(not (flags and copies[0].any()), Refusal.FAULT)
+        return result if result.shape else copies[-1][()]
 
     def _joint_shape(self, operands: Operands, *others: Shape) -> Shape:
         shapes: list[Shape] = [*others, *[operands[slot].shape for slot in self._formula.arrays]]

@@ -95,13 +95,13 @@ class FaultFlags:
     """Words that kernels set on a fault. However many there are, the host waits for them once."""
 
     def __init__(self, gpu: Gpu, count: int = 1) -> None:
-        self._words = zeros(gpu, (count,), WORD)
+        self.words = zeros(gpu, (count,), WORD)
 
     def address(self, number: int = 0) -> int:
-        return int(self._words.pointer) + WORD.itemsize * number
+        return int(self.words.pointer) + WORD.itemsize * number
 
     def read(self) -> list[int]:
-        flags: list[int] = download(self._words).tolist()
+        flags: list[int] = download(self.words).tolist()
         return flags
 
 

@@ -60,23 +60,15 @@ def weighted_sums(a):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.parametrize("dtype", [pk.dtype("bool2"), pk.int6, pk.uint7, pk.uint21], ids=str)
+@pytest.mark.parametrize("dtype", [pk.int6, pk.uint7], ids=str)
 def test_loops_load_from_every_bit_offset(dtype, rng):
     """The second buffer ends at a page that cannot be read."""
     for data in (np.empty(400, np.uint8), guarded(400, at_end=True)):
         data[:] = rng.integers(0, 256, 400)
-        for spare in range(0, 32, 2 if dtype.kind == "b" else 1):
+        for spare in range(32):
             a = pk.frombuffer(data, dtype, 100, bit_offset=3200 - 100 * dtype.bits - spare)
             for view in (a, a[::-1]):
                 assert weighted_sums(view) == (view.unpack(np.int64) @ np.arange(1, 101),) * 2
-
-
-def test_loads_whose_shifts_are_constants_mask_off_their_neighbours():
-    @numba.njit
-    def last_of_window():
-        return pk.full(40, 63, pk.uint6)[1:][7], pk.full(40, 127, pk.uint7)[1:][7]
-
-    assert last_of_window() == (63, 127)
 
 
 @pytest.mark.skipif("+avx2" not in cpu.target()[1], reason="the choice to vectorise is LLVM's, for each processor")

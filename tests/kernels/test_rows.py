@@ -9,11 +9,14 @@ import pytest
 import packedarray as pk
 from packedarray._dtypes import element_of
 from packedarray_kernels.core import expression
+from packedarray_kernels.core.builder import Value
 from packedarray_kernels.core.element import Element
 from packedarray_kernels.cpu import rows
 from packedarray_kernels.cpu.jit import function_address
+from packedarray_kernels.cpu.vectors import Pointer
+from packedarray_kernels.emit.access import Access
 from tests.guarded import guarded
-from tests.support import Embedded, random_values, wrapped
+from tests.support import ALL_DTYPES, Embedded, random_values, wrapped
 
 DTYPES = [pk.bool_, pk.dtype("bool4"), pk.int3, pk.uint12]
 LAYOUTS = ["dense", "mid_byte", "odd_bit", "reversed", "stepped"]
@@ -68,3 +71,19 @@ def test_rows_touch_nothing_past_a_guard_page(at_end, rng):
         call(rows.store_row, packing, length, *row_of(values), *row_of(a))
         call(rows.store_row, (expression.convert(packed, ordinary), True, False), length, *row_of(a), *row_of(out))
         assert out.tolist() == values.tolist()
+
+
+def _load_all(b, words: "Pointer", start: "Value", out: "Pointer", count: "Value", elements):
+    with b.loop(0, count) as k:
+        for column, element in enumerate(elements):
+            out[k * len(elements) + column] = Access(element, "straddling").load_in_row(words.words(), start, k)
+
+
+def test_windows_load_every_width_from_every_bit(rng):
+    data, out = rng.integers(0, 256, 100, np.uint8), np.zeros((17, len(ALL_DTYPES)), np.int64)
+    for start in range(9):
+        call(_load_all, (tuple(map(element_of, ALL_DTYPES)),), data.ctypes.data, start, out.ctypes.data, 17)
+        stream = int.from_bytes(data, "little") >> start
+        for dtype, column in zip(ALL_DTYPES, out.T, strict=True):
+            fields = [stream >> k * dtype.bits & (1 << dtype.bits) - 1 for k in range(17)]
+            np.testing.assert_array_equal(column, wrapped(fields, dtype))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,11 +12,15 @@ from ..core.element import Element
 from ..core.layout import Placement, StoreMode
 from .llvm import LlvmMemory, integer_type
 
-WINDOW_BYTES = 8
-# Where a vector's lanes have different windows, LLVM would gather 64-bit ones, which on many x86 processors takes three
-# times as long as scalar code. It gathers no 63-bit ones. It then assumes that the 64th bit is zero, which is not so
-# here: fields stay below the 63rd, so that LLVM always has to mask off what lies above them.
-_WINDOW, _USABLE_BITS = integer_type(8 * WINDOW_BYTES - 1), 8 * WINDOW_BYTES - 2
+# Not 32 or 64: where a vector's lanes have different windows, LLVM would load those with x86's gathers, which on many
+# processors take three times as long as single loads.
+_WINDOW_WIDTHS = (16, 40, 48, 56)
+WINDOW_BYTES = _WINDOW_WIDTHS[-1] // 8
+
+
+def _reach(span: int) -> int:
+    """The bits that a window needs for ``span`` bits, if its row starts anywhere in a byte and spans follow on."""
+    return 7 + (8 - math.gcd(span, 8)) + span
 
 
 class Access(NamedTuple):
@@ -36,20 +41,18 @@ class Access(NamedTuple):
         return self._widened(emulation.load(*self._locate(words, position), self.element))
 
     def load_in_row(self, words: LlvmMemory, start: Value, index: Value) -> Value:
-        """Element ``index`` of a row with no gaps, in a form that LLVM vectorises. It reads `WINDOW_BYTES` at once.
+        """Element ``index`` of a row with no gaps, in a form that LLVM vectorises. It reads up to `WINDOW_BYTES`.
 
         A few neighbours share a window, whose address depends only on ``index // few``. In a loop that counts from 0,
         LLVM sees that the lanes of a vector agree on it, loads it once, and shifts each lane by its own amount.
         """
         b, bits = words.builder, self.element.bits
-        few = next((n for n in (8, 4, 2) if n * bits % 4 == 0 and n * bits + n * bits % 8 + 7 <= _USABLE_BITS), None)
-        if few is None:
-            byte, shift = start + index * bits >> 3, start + index * bits & 7
-        else:  # If the neighbours fill an odd number of half bytes, every other window starts half a byte early.
-            group, half_bytes = index // few, few * bits // 4
-            byte = (start >> 3) + (group * half_bytes >> 1 if half_bytes % 2 else group * (half_bytes // 2))
-            shift = (start & 7) + index % few * bits + (group & half_bytes % 2) * 4
-        address = b.ir.bitcast(replace(words, word_bits=8).address(byte), _WINDOW.as_pointer())
+        few = next(n for n in (8, 4, 2, 1) if _reach(n * bits) <= _WINDOW_WIDTHS[-1])
+        group, span = index // few, few * bits
+        byte = (start >> 3) + (group * span >> 3 if span % 8 else group * (span // 8))
+        shift = (start & 7) + (group % (8 // math.gcd(span, 8)) * (span % 8) & 7) + index % few * bits
+        window_type = integer_type(next(width for width in _WINDOW_WIDTHS if width >= _reach(span)))
+        address = b.ir.bitcast(replace(words, word_bits=8).address(byte), window_type.as_pointer())
         window = b.wrap(b.ir.load(address, align=1)).resize(64)
         if self.element.signed:
             return (window << (64 - bits) - shift).ashr(64 - bits)

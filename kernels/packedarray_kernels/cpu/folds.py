@@ -96,7 +96,7 @@ def fold_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
     call.refuse_if(across | too_many | finds & (work.depth >> settings.position_bits).ne(0), Refusal.LARGE)
 
     with each_array(settings, work, count) as (_, source):
-        call.movers.choose_reader(source, size, by_rows=b.constant(1, 1))
+        call.movers.choose_reader(source, size, by_rows=True)
     piece, shares = b.variable(define_function(b, along_rows)), _Shares(call, settings, work, size)
     with b.either(down) as (columns, rows):
         with columns:

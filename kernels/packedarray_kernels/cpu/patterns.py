@@ -17,7 +17,7 @@ from .walks import Walk
 
 _BATCH_BYTES, _ROUND_BYTES, _SEGMENT_BYTES = 4096, 64, 16  # Of unpacked elements.
 _FIELD_BITS = 9
-_LONGEST_BLOCK, _LONGEST_DENSE_ROW = 32, 4
+_LONGEST_BLOCK, LONGEST_DENSE_ROW = 32, 4
 _LONGEST_STEP = 64  # In elements, within a block.
 # Unpacking more than this many bits for each element that is picked takes longer than loading it by itself.
 _MOST_BITS_UNPACKED = 64
@@ -73,7 +73,7 @@ def pattern_code(walk: Walk, by_rows: Value) -> Value:
     )
     suits &= period >> b.trailing_zeros(period) <= _MOST_VECTORS
     suits &= in_blocks.select(
-        first.stride.ne(bits) | (first.length <= _LONGEST_DENSE_ROW), first.stride.ne(bits) & first.stride.ne(0)
+        first.stride.ne(bits) | (first.length <= LONGEST_DENSE_ROW), first.stride.ne(bits) & first.stride.ne(0)
     )
     suits &= across.length * period >= (in_blocks | (first.stride < 0)).select(
         bits.like(_LEAST_REORDERED_RUN), _LEAST_RUN

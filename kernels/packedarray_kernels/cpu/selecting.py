@@ -10,20 +10,21 @@ from .vectors import Pointer, VectorBuilder
 from .walks import Walk
 
 _LONGEST_MARKED_BITS = 1 << 21  # The marks for a row are on the stack.
+MARK_BYTES = _LONGEST_MARKED_BITS // 8 + 24
 LONGEST_UNPACKED_BITS = 1 << 20  # And so is an unpacked row.
 _GATHERED = 512  # The elements that are packed at a time.
 _LEAST_MARKED_ROWS = 4  # Marking takes about as long as reading two rows by their indices.
 
 
-def mark_kept(walk: Walk, size: Value) -> Value:
-    """If every row keeps the same many elements, in their order, mark their bits at ``kept``. Gives whether it did."""
+def mark_kept(walk: Walk, size: Value, marks: Pointer) -> Value:
+    """If every row keeps the same many elements, in their order, mark their bits. Gives whether it did."""
     b, bits, count, indices = walk.b, walk.bits, walk.axis(0).length, walk.b.pointer(walk.indices)
     row_bits, suits = walk.index_limit * bits, b.variable(count * _LEAST_MARKED_ROWS <= size)
     suits.value &= (row_bits <= _LONGEST_MARKED_BITS) & (row_bits <= count * 64)
     with b.loop(1, walk.ndim) as axis:
         suits.value &= walk.axis(axis).index_step.eq(0)
     with b.when(suits.value):
-        marks, last, k = b.stack((row_bits >> 3) + 24), b.variable(-1), b.variable(0)
+        last, k = b.variable(-1), b.variable(0)
         with b.loop(0, (row_bits >> 6) + 2) as word:
             marks[word] = 0
         with b.repeat_while(lambda: suits.value & (k.value < count)):

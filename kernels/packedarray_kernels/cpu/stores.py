@@ -130,7 +130,7 @@ def _run(call: Call, settings: StoreSettings, work: _StoreWork, size: Value) -> 
     work.buffered = overlaps | checks & one_chunk | settings.mask_step.ne(0)
     piece, target.private = define_function(b, _piece), 0
     with each_array(settings, work, sources) as (_, source):
-        call.movers.choose_reader(source, size, by_rows=b.constant(0, 1))
+        call.movers.choose_reader(source, size, by_rows=False)
     with b.when(settings.target.ne(NONE)):
         call.movers.choose_writer(target, settings.mask_step.ne(0))
     # Python ends ``a[key] += x`` by assigning the part to itself, which changes nothing.

@@ -1,4 +1,4 @@
-"""The movers that copy a dense buffer into a view. Each is the same code at every width.
+"""The movers that copy a dense buffer into a view.
 
 ``write(walk, buffer, chosen, start, count)`` stores only the bits that are 1 in ``chosen``, if that is not null. A word
 that also holds other elements takes one compare-and-swap, and none if it would not change.
@@ -169,12 +169,13 @@ def write_each(
     start: Value,
     count: Value,
     indexed: bool,
-    bits: int,
+    width: int,
 ) -> None:
-    """For rows with any stride, or with an index for each element. This one is compiled for a width."""
+    """For rows with any stride, or with an index for each element. It is compiled for a ``width``, or with 0 for any."""
     walk, source = Walk(operand), b.variable(0)
+    bits = b.integer(width or walk.bits)
     commit, moved_by = _committer(walk, start, count), walk.index_reader()
-    step, mask = walk.axis(0).index_step if indexed else walk.axis(0).stride, ones(b.integer(bits))
+    step, mask = walk.axis(0).index_step if indexed else walk.axis(0).stride, ones(bits)
 
     def taken(stream: Pointer) -> Value:
         return (stream + (source.value >> 3))[0] >> (source.value & 7)
@@ -182,7 +183,7 @@ def write_each(
     def shared(bit: Value, value: Value) -> None:
         shift = bit & 63
         commit(bit & -64, [mask << shift], [value << shift])
-        if bits > 1:
+        if width != 1:
             with b.when(shift > 64 - bits):
                 commit((bit & -64) + 64, [spilled(mask, shift)], [spilled(value, shift)])
 
@@ -196,10 +197,10 @@ def write_each(
             with b.when(chosen.address.ne(0)):
                 wanted.value = taken(chosen) & 1
             with b.when(wanted.value.ne(0)):
-                if bits in (8, 16, 32, 64):  # An element that is whole bytes shares none of them.
+                if width >= 8:  # An element that is whole bytes shares none of them.
                     with b.either((bit & 7).eq(0)) as (whole, shifted):
                         with whole:
-                            b.pointer(bit >> 3).store(taken(buffer).resize(bits))
+                            b.pointer(bit >> 3).store(taken(buffer).resize(width))
                         with shifted:
                             shared(bit, taken(buffer))
                 else:

@@ -141,3 +141,13 @@ def test_long_chains_of_bits_stay_small():
 def test_too_many_views():
     with pytest.raises(ValueError, match="at most 256 views, not 300"):
         pk.fuse(lambda a: sum(a[k : k + 5] for k in range(300)))(pk.zeros(400, pk.uint2))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result"), [("int2", "int3"), ("uint2", "uint4"), ("uint4", "int5"), ("int4", "int7")]
+)
+def test_fields_of_bytes_widen(dtype, result, rng, small_blocks):
+    x, y = random_values(rng, pk.dtype(dtype), (2, 70_001))
+    wanted = pk.dtype(result)
+    actual = add(pk.asarray(x, dtype), pk.asarray(y, dtype), dtype=wanted, overflow="saturate")
+    assert_packed(actual, (x + y).clip(wanted.min, wanted.max), wanted)

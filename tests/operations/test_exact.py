@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import packedarray as pk
-from packedarray._planning.errstate import errstate
 from tests.support import Embedded, assert_packed, random_values
 
 EXACT = {
@@ -37,13 +36,13 @@ def test_each_choice(ufunc, dtype, rng):
     packed, expected = [pk.asarray(x, dtype) for x in values], exactly(ufunc, *values)
     fits = (dtype.min <= expected) & (expected <= dtype.max)
     with np.errstate(all="ignore"):
-        with errstate(overflow="saturate"):
+        with pk.errstate(overflow="saturate"):
             assert_packed(ufunc(*packed), expected.clip(dtype.min, dtype.max), dtype)
-        with errstate(overflow="raise"):
+        with pk.errstate(overflow="raise"):
             assert_packed(ufunc(*(x[fits] for x in packed)), expected[fits], dtype)
             with pytest.raises(OverflowError, match=f"out of range for {dtype}"):
                 ufunc(*packed)
-        with errstate(overflow="widen"):
+        with pk.errstate(overflow="widen"):
             if expected.max() < 2**63:
                 assert np.asarray(ufunc(*packed)).tolist() == expected.tolist()
             else:
@@ -53,7 +52,7 @@ def test_each_choice(ufunc, dtype, rng):
 
 def test_widening_gives_the_narrowest_type():
     u4, u12, u32 = (pk.asarray([0, dtype.max], dtype) for dtype in (pk.uint4, pk.uint12, pk.uint32))
-    with errstate(overflow="widen"):
+    with pk.errstate(overflow="widen"):
         assert_packed(u4 - 8, [-8, 7], pk.int4)
         assert_packed(u4 - 9, [-9, 6], pk.int5)
         assert_packed(-100 + u4, [-100, -85], pk.int8)
@@ -74,22 +73,22 @@ def test_a_target_is_left_alone_or_saturated(other, rng):
     values[-1] = 7
     held = Embedded(values, pk.int4, "odd_bit", rng)
     for choice in ("raise", "widen"):
-        with errstate(overflow=choice), pytest.raises(OverflowError, match="8 is out of range for int4"):
+        with pk.errstate(overflow=choice), pytest.raises(OverflowError, match="8 is out of range for int4"):
             held.array += other
         held.check()
-    with errstate(overflow="saturate"):
+    with pk.errstate(overflow="saturate"):
         held.array += other
     held.check(np.minimum(values + 1, 7))
 
 
 def test_out_and_where():
     a, wide, mask = pk.asarray([7, 3, -8], pk.int4), pk.zeros(3, pk.int8), np.array([False, True, True])
-    with errstate(overflow="widen"):
+    with pk.errstate(overflow="widen"):
         assert_packed(np.add(a, 100, out=wide), [107, 103, 92], pk.int8)
         assert_packed(np.add(a, 1, out=a.copy(), where=mask), [7, 4, -7], pk.int4)
         with pytest.raises(OverflowError, match="-9 is out of range"):
             np.subtract(a, 1, out=a, where=mask)
-    with errstate(overflow="saturate"):
+    with pk.errstate(overflow="saturate"):
         assert_packed(np.add(a, a, out=wide), [7, 6, -8], pk.int8)
         assert_packed(np.power(a, 2, out=a.copy(), where=mask), [7, 7, 7], pk.int4)
         assert_packed(np.multiply(a, 2.5, out=a.copy(), casting="unsafe"), [7, 7, -8], pk.int4)

@@ -16,6 +16,8 @@ from .vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder
 
 VECTOR_WORDS = CACHE_LINE // 4
 VECTOR_BITS = 8 * CACHE_LINE
+# For each width of fields, those of the results that are best joined a byte of the arrays at a time.
+_FIELD_RESULTS = {2: range(2, 5), 4: range(4, 8)}
 
 
 def fetch(stream: Pointer, index: Value, byte_count: int) -> Pointer:
@@ -35,10 +37,12 @@ def lane_bits(root: Expression) -> int | None:
     return bits if not array_bits and (fits_words(root, bits) or (bits == 1 and fits_planes(root))) else None
 
 
-def fits_fields(root: Expression) -> bool:
-    """Whether the result and the arrays all have the same two or four fields in a byte, and the lanes are narrow."""
-    bits = {node.element.bits for node in (root, *(leaf for leaf in operands(root) if leaf.name == "array"))}
-    return bits in ({2}, {4}) and max(widths(root).values()) <= 16
+def field_bits(root: Expression) -> int | None:
+    """The arrays' width, if they all have two or four fields in a byte, and the results and lanes are narrow too."""
+    array_bits = {node.element.bits for node in operands(root) if node.name == "array"}
+    bits = min(array_bits, default=0)
+    narrow = root.element.bits in _FIELD_RESULTS.get(bits, ()) and max(widths(root).values()) <= 16
+    return bits if narrow and len(array_bits) == 1 else None
 
 
 class Inputs:
@@ -71,13 +75,13 @@ class Inputs:
         arrays = {node.slot: codec.decode(at, node.element, self.group) for node, at in starts}
         return self.evaluate(arrays, self.group, stored=stored)
 
-    def fields(self, index: Value) -> Iterator[Result]:
+    def fields(self, index: Value, bits: int) -> Iterator[Result]:
         """For the vector of bytes with this number, the results to store for each field of a byte, from the lowest.
 
         Elements stay in the bytes that they came in, so that nothing is shuffled.
         """
         words = {node: self._group_at(node, index, CACHE_LINE).load(WORD_BITS, VECTOR_WORDS) for node in self._arrays}
-        for shift in range(0, 8, self.root.element.bits):
+        for shift in range(0, 8, bits):
             fields = {node: self.b.recast(word >> shift, 8) & node.element.mask for node, word in words.items()}
             arrays = {node.slot: (field ^ -node.element.min) + node.element.min for node, field in fields.items()}
             yield self.evaluate(arrays, CACHE_LINE)

@@ -12,7 +12,7 @@ from ..core.expression import Expression, nodes
 from ..core.layout import WORD_BITS
 from . import codec
 from .calls import CHUNK_BYTES
-from .inputs import VECTOR_BITS, VECTOR_WORDS, Inputs, fetch, fits_fields, lane_bits
+from .inputs import VECTOR_BITS, VECTOR_WORDS, Inputs, fetch, field_bits, lane_bits
 from .stores import CACHED, CHECKING
 from .vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder
 
@@ -68,14 +68,24 @@ class Faults:
         return self.b.reduce("or", self._seen.value).ne(0)
 
 
+def _side_by_side(b: VectorBuilder, parts: list[Value], bits: int) -> Value:
+    """Lanes that hold ``bits`` bits of each part, the first lowest. They widen only when they must."""
+    if len(parts) == 1:
+        return parts[0]
+    lane = max(parts[0].bits, 16 if 2 * bits > 8 else 8)
+    words = [b.recast(part.resize(lane), WORD_BITS) for part in parts]  # Machines shift words, but not bytes.
+    pairs = [b.recast(low | high << bits, lane) for low, high in zip(words[::2], words[1::2], strict=True)]
+    return _side_by_side(b, pairs, 2 * bits)
+
+
 def store_step(
     b: VectorBuilder, target: Pointer, streams: Pointer, count: Value, first: Value, root: Expression, variant: int
 ) -> Value:
     inputs, bits = Inputs(b, root, streams.__getitem__), root.element.bits
     # From 8 bits up, the machine's own lanes do arithmetic better than whole words.
     on_words = lane_bits(root) == bits and bits < 8 and not any(node.can_fault for node in nodes(root))
-    in_fields = not on_words and fits_fields(root)
-    group, lanes = (VECTOR_BITS // bits, CACHE_LINE) if on_words or in_fields else (inputs.group, inputs.group)
+    fields = None if on_words else field_bits(root)
+    group, lanes = (VECTOR_BITS // (fields or bits), CACHE_LINE) if on_words or fields else (inputs.group, inputs.group)
     faults = Faults(b, root, lanes)
 
     def emit(index: Value, at: Pointer, streaming: bool) -> None:
@@ -83,20 +93,20 @@ def store_step(
         if on_words:
             word = inputs.words(index, bits).value
             at.store(word >> bits - 1 if root.element.boolean else word, streaming=streaming)
-        elif in_fields:
-            word, per_byte = b.constant(0, WORD_BITS, VECTOR_WORDS), 8 // bits
-            for k, (values, found) in enumerate(inputs.fields(index)):
+        elif fields:
+            results, per_byte = [], 8 // fields
+            for k, (values, found) in enumerate(inputs.fields(index, fields)):
                 faults.note(found, (left + (per_byte - 1 - k)) // per_byte)
-                word |= b.recast(values.resize(8) & root.element.mask, WORD_BITS) << k * bits
+                results.append(values.resize(8) & root.element.mask)
             if variant != CHECKING:
-                at.store(word, streaming=streaming)
+                codec.encode(at, _side_by_side(b, results, bits), bits * per_byte, streaming=streaming)
         else:
             values, found = inputs.values(index, stored=True)
             faults.note(found, left)
             if variant != CHECKING:
                 codec.encode(at, values, bits, streaming=streaming)
 
-    whole = on_words or in_fields or variant == CHECKING or codec.stores_whole_vectors(bits, group)
+    whole = on_words or variant == CHECKING or codec.stores_whole_vectors(bits, group)
     _fill(target, (count + (group - 1)) // group, bits * group // 8, variant, whole, emit)
     return faults.any()
 

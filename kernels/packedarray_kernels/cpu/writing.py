@@ -171,7 +171,7 @@ def write_each(
     indexed: bool,
     width: int,
 ) -> None:
-    """For rows with any stride, or with an index for each element. It is compiled for a ``width``, or with 0 for any."""
+    """For rows with any stride, or with an index for each element. A ``width`` of 0 serves any."""
     walk, source = Walk(operand), b.variable(0)
     bits = b.integer(width or walk.bits)
     commit, moved_by = _committer(walk, start, count), walk.index_reader()

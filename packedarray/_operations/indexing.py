@@ -19,7 +19,7 @@ from packedarray_kernels.core.views import crop
 
 from .. import _layout
 from .._devices import allocate
-from .._planning import dispatch, transfer
+from .._planning import dispatch, masked, transfer
 from .._planning.cache import Kind, compiled, kind_of, plan, required
 from .._planning.operands import Array, array_leaf, dtype_of, part, require_writeable, unwrap
 from . import selection
@@ -63,7 +63,8 @@ def _locating(
                 return None
         if is_mask:
             suits = indices.shape and view.shape[axis : axis + len(indices.shape)] == indices.shape
-            return where_true(view, axis, indices) if suits and indices.size <= selection.INDEX_BLOCK else None
+            is_listed = suits and indices.size <= selection.INDEX_BLOCK and not masked.covers(view, indices)
+            return where_true(view, axis, indices) if is_listed else None
         if is_int64:
             return view, indices
         arrays = key if only_arrays else [key[k] for k in leaves]
@@ -125,6 +126,8 @@ def take_along(view: View, indices: Array, axis: int) -> View:
 
 
 def _take(chosen: Selection) -> View:
+    if taken := masked.take(chosen.view, chosen.mask):
+        return taken
     take = plan(_taking, chosen.axis, chosen.view.form)
     result: View | None = take(chosen.whole()) if chosen.is_one_block() else None
     if result and 0 not in result.shape:
@@ -174,10 +177,10 @@ def _putting_by(values: Kind, form: Form, *items: Kind) -> Plan:
             and isinstance(indices, np.ndarray)
             and indices.size * _MOST_PER_INDEX >= (length := view.shape[axis])
         ):
-            masked, mask = plan(_filling, values, _BOOL, form), np.zeros(length, np.bool_)
-            if masked and -length <= np.min(indices) <= np.max(indices) < length:
+            under_mask, mask = plan(_filling, values, _BOOL, form), np.zeros(length, np.bool_)
+            if under_mask and -length <= np.min(indices) <= np.max(indices) < length:
                 mask[indices] = True
-                return masked((given, mask, view))
+                return under_mask((given, mask, view))
         return store((given, view, indices))
 
     def run(operands: Operands) -> None:
@@ -219,7 +222,7 @@ def put(view: View, key: object, values: object) -> None:
     chosen = select(view, items, writing=True)
     view, mask, source = chosen.view, chosen.mask, transfer.as_stored(values, view.element, "raise", view.device)
     fill = None if mask is None or chosen.after else plan(_filling, kind_of(source), kind_of(mask), view.form)
-    if fill and fill((source, mask, view)):
+    if (fill and fill((source, mask, view))) or masked.put(view, mask, source):
         return
     store = plan(_putting, chosen.axis, kind_of(source), view.form)
     if store and chosen.is_one_block() and 0 not in (whole := chosen.whole())[1].shape and store((source, *whole)):

@@ -21,6 +21,7 @@ import numpy as np
 from .element import Element
 from .expression import Expression
 from .layout import StoreMode
+from .masked import Masked
 
 
 class Refusal(enum.IntEnum):
@@ -152,4 +153,4 @@ class Product:
     dtype: np.dtype[Any]
 
 
-Program: TypeAlias = Store | Reduce | Find | Gather | Scatter | Atomic | Checked | Reorder | Product
+Program: TypeAlias = Store | Reduce | Find | Gather | Scatter | Atomic | Checked | Masked | Reorder | Product

@@ -26,7 +26,6 @@ from .weights import index, runs, transposed, values_as
 _TILE_BYTES_PER_THREAD, _MOST_TILE_BYTES = 2 << 20, 4 << 20
 _MOST_TILE_QUERIES = 256
 _ROW_MULTIPLE = 32  # Tiles of whole panels need no staging.
-_FEW_PAIRS = 16  # Up to here, most of a kernel's lanes would be idle, and a pass for each pair is quicker.
 _INT32, _INT64, _FLOAT32, _FLOAT64 = map(np.dtype, (np.int32, np.int64, np.float32, np.float64))
 
 
@@ -63,12 +62,10 @@ def _score_dtype(a: Array, b: Array, metric: Metric) -> np.dtype[Any]:
 def _score(queries: Array, rows: Array, metric: Metric, out: NDArray[Any]) -> None:
     if not (out.size and rows.size):
         out[...] = metric == "jaccard"
-    elif metric in ("hamming", "jaccard") and out.size > _FEW_PAIRS and pairs.score(queries, rows, metric, out):
-        pass
     elif metric in ("dot", "intersection"):
         linalg.product_into(out, queries, transposed(rows))
-    else:
-        for region in blocks.Grid(out.shape, pairs.RESULT_TILE // 4):
+    elif out.size <= pairs.FEW_PAIRS or not pairs.score(queries, rows, metric, out):
+        for region in blocks.Grid(out.shape, pairs.RESULT_TILE // 2):
             out[region] = _by_counting(_rows(queries, region[0]), _rows(rows, region[1]), metric)
 
 

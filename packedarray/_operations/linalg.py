@@ -23,7 +23,6 @@ from .weights import Weights, as_matrix, as_stored, checked_weights, index, on_d
 
 _TILE = 1 << 18  # A megabyte of float32.
 _SMALL_MATRIX = 4096  # Up to here, unpacking the whole of it takes less than preparing a kernel's vector.
-_FEW_VECTORS = 8  # With more vectors of integers, it pays to transpose panels of the matrix.
 _TILE_SIDE, _TILE_DEPTH = 512, 64  # The least extent that keeps BLAS efficient: along rows, and down columns.
 
 
@@ -69,10 +68,8 @@ def _on_host(array: Array) -> bool:
     return not isinstance(array, View) or array.form.device is CPU
 
 
-def matmul(left: Any, right: Any, *numbers: Any, dtype: np.dtype[Any] | None = None) -> Any:
+def matmul(left: Any, right: Any, dtype: np.dtype[Any] | None = None) -> Any:
     """``left @ right``. An integer ``dtype``, which must be for integers or bools, takes the exact result wrapped."""
-    if numbers:
-        return weighted_product(left, right, (*numbers, None), None, None, False, None)
     a, b = as_typed(left), as_typed(right)
     if not (_on_host(a) and _on_host(b)):
         return device_products.product(Weights(a), b, result_shape(a, b), dtype or result_dtype(a, b), None)
@@ -136,11 +133,8 @@ def _multiply(weights: Weights, b: Array, out: NDArray[Any], rounds: bool) -> No
     a = weights.codes
     if max(out.shape) * b.shape[0] >= _SMALL_MATRIX:
         plain = weights.is_plain
-        if plain and out.dtype.kind in "biu":
-            counts_bits = isinstance(a, View) and isinstance(b, View) and a.element.bits == b.element.bits == 1
-            many = (max if counts_bits else min)(out.shape) > _FEW_VECTORS
-            if many and pairs.score(a, transposed(b), "dot", out):
-                return
+        if plain and out.dtype.kind in "biu" and pairs.dot(a, transposed(b), out):
+            return
         if plain and isinstance(b, View) and not (isinstance(a, View) and len(out) >= out.shape[1]):
             done = weighted_products.by_kernel(Weights(transposed(b)), transposed(a), out.T, False)
         else:

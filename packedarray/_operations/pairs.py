@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packedarray_kernels.core.device import View
+from packedarray_kernels.core import expression
+from packedarray_kernels.core.device import Form, View
 from packedarray_kernels.core.element import BOOL, Element, common_element, narrowest, round_up_to_power_of_two
 from packedarray_kernels.core.products import Metric, PairScores
-from packedarray_kernels.core.programs import Plan
+from packedarray_kernels.core.programs import Plan, Reduce
 
 from .._devices import CPU
+from .._layout import with_axis
 from .._planning import transfer
 from .._planning.cache import compiled, plan
 from .._planning.operands import Array, part
@@ -20,10 +22,12 @@ from .._planning.values import extremes
 from . import reductions
 from .weights import runs
 
-RESULT_TILE = 1 << 19
-_OPERAND_TILE_BITS = 8 << 22  # Of an operand that has to be repacked.
+RESULT_TILE = 1 << 18
+FEW_PAIRS = 16  # Up to here, most of a kernel's lanes would be idle, and a pass for each pair is quicker.
+_OPERAND_TILE_BITS = 8 << 21  # Of an operand that has to be repacked.
 _TILE_SIDE = 512  # Enough rows that repacking a tile costs little beside scoring it.
 _PANEL_ROWS = 32  # A kernel scores about this many rows at once, whether or not there are so many.
+_FEW_VECTORS = 8  # With more vectors of integers, it pays to transpose panels of the matrix.
 _MOST_SCORE = (1 << 31) - 1
 _INT32, _INT64, _FLOAT64 = map(np.dtype, (np.int32, np.int64, np.float64))
 
@@ -49,6 +53,22 @@ def _is_ready(matrix: Array, element: Element) -> bool:
 
 def _ready(matrix: Array, element: Element) -> Any:
     return matrix if _is_ready(matrix, element) else transfer.pack(matrix, element, "wrap")
+
+
+def _summing_products(*forms: Form) -> Plan | None:
+    factors = [expression.array(slot, form.element) for slot, form in enumerate(forms)]
+    name = "bitwise_and" if all(form.element.boolean for form in forms) else "multiply"
+    return compiled(CPU, Reduce("add", expression.apply(name, *factors), _INT64, 1))
+
+
+def dot(queries: Array, rows: Array, out: NDArray[Any]) -> bool:
+    """As `score`, for the product of integers or bools. False too where a kernel for a few vectors is quicker."""
+    if out.size <= FEW_PAIRS and isinstance(queries, View) and isinstance(rows, View):
+        if kernel := plan(_summing_products, queries.form, rows.form):
+            out[...] = kernel((with_axis(queries, 1), rows))
+        return bool(kernel)
+    on_bits = all(x.element.bits == 1 if isinstance(x, View) else x.dtype.kind == "b" for x in (queries, rows))
+    return (max if on_bits else min)(out.shape) > _FEW_VECTORS and score(queries, rows, "dot", out)
 
 
 def score(queries: Array, rows: Array, metric: Metric, out: NDArray[Any]) -> bool:

@@ -1,8 +1,12 @@
+import math
+import sys
+
 import numpy as np
 import pytest
 
 import packedarray as pk
 from packedarray._operations import linalg, weighted_products
+from tests.guarded import guarded
 from tests.support import Embedded, assert_same, random_values
 
 ROWS = 37
@@ -51,7 +55,7 @@ def make(rng, dtype, layout, columns, group_size, parts, real=np.float32):
         (pk.uint2, "transposed", 5, "scales zero_points offsets", np.float32, (1, 9, 25)),
         (pk.uint4, "transposed", 128, "scales table", np.float64, (2,)),
     ],
-    ids=str,
+    ids=["uint4", "nf4", "int3", "uint6", "float64", "transposed", "transposed-table"],
 )
 def test_exact_products(only_kernels, rng, dtype, layout, group_size, parts, real, counts):
     for columns in (256, 4500):
@@ -78,7 +82,7 @@ def rounded(x, group_size):
         (pk.int5, "mid_byte", 1024, "scales", 2),
         (pk.int8, "dense", 9000, "scales", 1),
     ],
-    ids=str,
+    ids=["uint4", "int4", "uint2", "int5", "int8"],
 )
 def test_int8_activations_are_rounded_group_by_group(only_kernels, rng, dtype, layout, group_size, parts, count):
     for columns in (250, 8500):
@@ -134,6 +138,25 @@ def test_integers_stay_exact(only_kernels, rng):
         x = rng.integers(-most, most, 256)
         assert_same(pk.matmul(codes, x, zero_points=zeros), (values.astype(int) - zeros.repeat(32, 1)) @ x)
     assert_same(codes.T @ x[:ROWS], values.T @ x[:ROWS])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+def test_nothing_is_read_past_an_operand(only_kernels):
+    def at_a_guard_page(dtype, shape):
+        return pk.frombuffer(guarded(math.prod(shape) * dtype.bits // 8, True), dtype, shape)
+
+    codes, zeros, flags = (
+        at_a_guard_page(pk.uint4, (32, 200)),
+        at_a_guard_page(pk.uint4, (32, 7)),
+        at_a_guard_page(pk.bool_, (64, 72)),
+    )
+    scales, x = guarded(32 * 7 * 4, True).view(np.float32).reshape(32, 7), np.ones((200, 70), np.float32)
+    codes[...], scales[...] = 1, 1
+    for count, mode in [(1, None), (70, None), (1, "int8")]:
+        product = pk.matmul(codes, x[:, :count], scales=scales, zero_points=zeros, group_size=32, activations=mode)
+        np.testing.assert_allclose(product, 200, rtol=1e-6)
+    assert (codes.T @ x[:32, 0] == 32).all()
+    assert not pk.cdist(flags, flags, "hamming").any()
 
 
 def test_a_short_last_group():

@@ -26,7 +26,10 @@ _BY_NUMPY: dict[Callable[..., Any], Callable[..., Any]] = {}  # For each method,
 
 
 def _defers(other: object) -> bool:
-    return getattr(other, "__array_ufunc__", True) is None
+    """NumPy's rule. SciPy's sparse arrays have only the older of its two ways to ask for the operator."""
+    if hasattr(other, "__array_ufunc__"):
+        return other.__array_ufunc__ is None
+    return bool(getattr(other, "__array_priority__", 0) > 0)
 
 
 def _or_by_numpy(method: Callable[..., Any], by_numpy: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from packedarray._fusing import Fused, Lowered, lowered
 from packedarray._planning.operands import unwrap
 from packedarray_kernels.core import expression, views
 from packedarray_kernels.core.device import View
+from packedarray_kernels.core.element import Element
 from packedarray_kernels.core.expression import Expression
 from packedarray_kernels.core.layout import WORD_BITS, Region, Shape, dense_strides
 from packedarray_kernels.core.programs import Operands
@@ -28,6 +29,7 @@ Piece = tuple[Region, Operands]
 # A kernel has a copy of the expression for each piece that rolls cut the result into.
 MOST_EMITTED_NODES = 20_000
 _MOST_CONSTANT_BYTES = 1 << 16
+_EXPRESSIONS_KEPT = 64
 _WORD_BYTES = WORD_BITS // 8
 
 
@@ -55,8 +57,14 @@ def shape_of(region: Region) -> Shape:
 
 def with_arrays(value: Expression, operands: Operands, change: Callable[[View], View]) -> Operands:
     """The operands, with a change to those that have an element for each of the result's."""
-    arrays = {node.slot for node in expression.operands(value) if node.name == "array"}
+    arrays = slots_of(value, "array")
     return tuple(change(x) if slot in arrays else x for slot, x in enumerate(operands))
+
+
+@lru_cache(_EXPRESSIONS_KEPT)
+def slots_of(value: Expression, name: str) -> dict[int, Element]:
+    """The slots that are read as an "array", a "scalar" or a "lookup", and the type of each."""
+    return {node.slot: node.element for node in expression.operands(value) if node.name == name}
 
 
 def parts_of(
@@ -64,7 +72,7 @@ def parts_of(
 ) -> tuple[KernelPart, ...]:
     """The parts of a dense ``result``. ``place`` takes a slot and its operand."""
     strides = dense_strides(shape, value.element.bits)
-    tables = [node.slot for node in expression.operands(value) if node.name == "lookup"]
+    tables = slots_of(value, "lookup")
     parts = []
     for region, operands in pieces:
         offset = sum(part.start * stride for part, stride in zip(region, strides, strict=True))
@@ -130,7 +138,7 @@ def kernel_for(function: Fused, arguments: object, target: Target) -> FusedKerne
             "the function needs a copy of an argument, to reshape it or to use it as a table: pass a C-contiguous "
             "array, and an ordinary one as a table"
         )
-    for k in {origins[node.slot] for node in expression.operands(value) if node.name != "scalar"}:
+    for k in {k for slot, k in enumerate(origins) if slot not in slots_of(value, "scalar")}:
         if k is not None and (
             k not in bases or (isinstance(given := arguments[k], np.ndarray) and not _is_plain(given))
         ):

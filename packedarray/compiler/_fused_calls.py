@@ -16,12 +16,22 @@ from packedarray._dtypes import BY_ELEMENT, numpy_dtype
 from packedarray._fusing import Fused, Lowered
 from packedarray_kernels.core import expression, views
 from packedarray_kernels.core.device import View
+from packedarray_kernels.core.element import Element
 from packedarray_kernels.core.expression import Expression
 from packedarray_kernels.core.layout import WORD_BITS, Region, Shape
 from packedarray_kernels.core.programs import Operands
 
 from ._dispatcher import Connect, Dispatcher, halves
-from ._fused_arguments import MOST_EMITTED_NODES, Piece, SharedBuffer, elementwise, parts_of, shape_of, with_arrays
+from ._fused_arguments import (
+    MOST_EMITTED_NODES,
+    Piece,
+    SharedBuffer,
+    elementwise,
+    parts_of,
+    shape_of,
+    slots_of,
+    with_arrays,
+)
 from ._fused_kernel import FusedKernel, Placed
 from ._fused_spirv import fused_module, invocations_of
 from ._request import FusedOptions
@@ -66,7 +76,7 @@ def run_fused(
         function(*arguments, dtype=dtype, overflow=overflow)  # It raises the error that names the value.
         raise RuntimeError("the Vulkan device refused a value that the host accepts: its floats may round differently")
     if out is None:
-        return result
+        return result if result.ndim else result[()]
     np.copyto(out, result)
     return out
 
@@ -97,8 +107,8 @@ def _computed(connect: Connect, lowering: Lowered) -> Any:
     if not lowering.pieces:
         return allocated()
     pieces = [(region, _with_scalars_as_views(value, operands)) for region, operands in lowering.pieces]
-    # Any one piece needs the same features as the whole.
     whole = _launch(value, shape, pieces)
+    # Any one piece needs the same features of the device as the whole.
     first = whole if len(pieces) * len(expression.nodes(value)) <= MOST_EMITTED_NODES else _alone(value, pieces[0])
     with connect(_module_of(first.kernel)) as dispatcher:
         if whole.fits(dispatcher.buffer_limit):
@@ -113,14 +123,11 @@ def _computed(connect: Connect, lowering: Lowered) -> Any:
 
 
 def _with_scalars_as_views(value: Expression, operands: Operands) -> Operands:
-    def held(node: Expression) -> View:
-        number = np.array(
-            operands[node.slot], f"{'i' if node.element.signed else 'u'}{8 if node.element.bits > 32 else 4}"
-        )
-        return view_of(number)
-
-    scalars = {node.slot: held(node) for node in expression.operands(value) if node.name == "scalar"}
-    return tuple(scalars.get(slot, x) for slot, x in enumerate(operands))
+    held = list(operands)
+    for slot, element in slots_of(value, "scalar").items():
+        machine_type = Element("i" if element.signed else "u", max(element.unpacked.bits, WORD_BITS))
+        held[slot] = view_of(np.array(operands[slot], numpy_dtype(machine_type)))
+    return tuple(held)
 
 
 def _launch(value: Expression, shape: Shape, pieces: Sequence[Piece]) -> _Launch:

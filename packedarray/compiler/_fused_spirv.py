@@ -9,7 +9,7 @@ from packedarray_kernels.core import expression
 from packedarray_kernels.core.builder import Value
 from packedarray_kernels.core.layout import WORD_BITS
 from packedarray_kernels.emit.spirv import SpirvBuilder, SpirvMemory
-from packedarray_kernels.emit.spirv_module import Module, Op, StorageClass
+from packedarray_kernels.emit.spirv_module import Instruction, Module, Op, StorageClass
 
 from ._fused_kernel import CONSTANTS, FusedKernel, Placed, store_part
 from ._kernel_interface import WORKGROUP_SIZE
@@ -21,6 +21,21 @@ from ._spirv_words import check_capabilities
 # A run's elements each get their own code while that makes no more nodes than this. Otherwise they share a loop.
 _MOST_UNROLLED_NODES = 1024
 _INDEX_BITS = 32
+
+
+class _ExactFloatsBuilder(SpirvBuilder):
+    """Drivers simplify ``x + 0`` and ``x * 0``, which is wrong for -0, infinities and NaN. So none sees a constant."""
+
+    hidden_zero: Value
+
+    def _hidden(self, value: Value) -> Value:
+        return value if self.known(value) is None else value | self.hidden_zero.resize(value.bits)
+
+    def as_float(self, pattern: Value) -> Instruction:
+        return super().as_float(self._hidden(pattern))
+
+    def to_float(self, value: Value, signed: bool, bits: int) -> Value:
+        return super().to_float(self._hidden(value), signed, bits)
 
 
 class _SpirvBackend:
@@ -65,11 +80,12 @@ def invocations_of(kernel: FusedKernel) -> list[int]:
 
 
 def fused_module(kernel: FusedKernel, options: FusedOptions) -> bytes:
-    builder, counts = SpirvBuilder(Module(options.spirv_version)), invocations_of(kernel)
+    builder, counts = _ExactFloatsBuilder(Module(options.spirv_version)), invocations_of(kernel)
     builder.module.notes.append(f"packedarray fused function: {-(-sum(counts) // WORKGROUP_SIZE)} workgroups")
     backend, run_length = _SpirvBackend(builder, kernel), period(kernel.value.element.bits, WORD_BITS)
     unrolled = len(expression.nodes(kernel.value)) * run_length * len(counts) <= _MOST_UNROLLED_NODES
     invocation = begin_entry_point(builder, options.name)
+    builder.hidden_zero = invocation.eq(-1)  # No kernel has so many invocations.
     for part, count in zip(kernel.parts, counts, strict=True):
         with builder.when(invocation.less(count, signed=False)):
             store_part(backend, kernel.value, part, run_length, store_unrolled if unrolled else None, invocation)

@@ -120,6 +120,13 @@ def test_floats_are_rounded_at_each_step(dtype, gpu, rng):
     assert result.dtype == dtype
 
 
+@pytest.mark.parametrize("body", [lambda x: x * 0, lambda x: x + 0.0], ids=["product", "sum"])
+def test_a_constant_zero_is_not_simplified_away(body, gpu):
+    x = np.float32([-0.0, -1, np.inf, np.nan])
+    with np.errstate(invalid="ignore"):
+        assert repr(gpu.run(pk.fuse(body), x)) == repr(body(x))
+
+
 def test_ordinary_arrays_and_wide_results(gpu, rng):
     small, wide = rng.integers(-99, 99, 203, np.int8)[2::3], rng.integers(0, 2**32, (67, 2), np.uint32).T
     flags, halves = rng.integers(0, 2, 67).astype(bool), rng.integers(-9, 9, 67).astype(np.float16)
@@ -165,7 +172,7 @@ def test_a_run_takes_what_a_call_takes(gpu, rng):
     held.check([7, 7, 1])
     assert gpu.run(function, np.array([1, 256], ">u2")).tolist() == [257, 2]
     assert_identical(gpu.run(function, held.array[:0]), function(held.array[:0]))
-    assert_identical(run_vulkan(pk.fuse(abs), held.array[0, ...], device=on_vulkan.LAVAPIPE), held.array[0, ...])
+    assert_identical(run_vulkan(pk.fuse(abs), held.array[0, ...], device=on_vulkan.LAVAPIPE), np.uint8(7))
 
 
 def test_another_scalar_needs_no_other_pipeline(gpu):

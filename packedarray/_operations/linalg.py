@@ -103,8 +103,9 @@ def weighted_product(
 
 
 def product_into(out: NDArray[Any], a: Array, b: Array) -> None:
-    """The product of two matrices that are not empty."""
-    _multiply(Weights(a), b, out, False)
+    """The product of two matrices that are not empty. Unlike BLAS, a kernel rounds alike wherever a row is."""
+    if not (out.dtype.kind == "f" and _by_kernel(Weights(a), b, out, False)):
+        _multiply(Weights(a), b, out, False)
 
 
 def multiply(weights: Weights, b: Array, out: NDArray[Any], rounds: bool = False) -> None:
@@ -130,18 +131,17 @@ def multiply(weights: Weights, b: Array, out: NDArray[Any], rounds: bool = False
 
 
 def _multiply(weights: Weights, b: Array, out: NDArray[Any], rounds: bool) -> None:
-    a = weights.codes
-    if max(out.shape) * b.shape[0] >= _SMALL_MATRIX:
-        plain = weights.is_plain
-        if plain and out.dtype.kind in "biu" and pairs.dot(a, transposed(b), out):
-            return
-        if plain and isinstance(b, View) and not (isinstance(a, View) and len(out) >= out.shape[1]):
-            done = weighted_products.by_kernel(Weights(transposed(b)), transposed(a), out.T, False)
-        else:
-            done = weighted_products.by_kernel(weights, b, out, rounds)
-        if done:
-            return
-    _by_tiles(weights, b, out)
+    if max(out.shape) * b.shape[0] < _SMALL_MATRIX or not _by_kernel(weights, b, out, rounds):
+        _by_tiles(weights, b, out)
+
+
+def _by_kernel(weights: Weights, b: Array, out: NDArray[Any], rounds: bool) -> bool:
+    a, plain = weights.codes, weights.is_plain
+    if plain and out.dtype.kind in "biu" and pairs.dot(a, transposed(b), out):
+        return True
+    if plain and isinstance(b, View) and not (isinstance(a, View) and len(out) >= out.shape[1]):
+        return weighted_products.by_kernel(Weights(transposed(b)), transposed(a), out.T, False)
+    return weighted_products.by_kernel(weights, b, out, rounds)
 
 
 def _working_dtype(weights: Weights, b: Array, depth: int, result: np.dtype[Any]) -> np.dtype[Any]:

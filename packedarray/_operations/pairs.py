@@ -99,7 +99,7 @@ def _score(metric: Metric, queries: Array, query: Element, rows: Array, element:
         ready = _ready(query_tile, query)
         needs_sums = metric == "jaccard" or (metric == "dot" and element.signed)
         sums = reductions.reduce(np.add, ready, 1, _INT64) if needs_sums else None
-        kernel((ready if row_tile is query_tile else _ready(row_tile, element), ready, sums, into))
+        kernel((ready if row_tile is query_tile and element is query else _ready(row_tile, element), ready, sums, into))
 
     in_place = out.dtype == dtype or out.dtype == np.uint64
     small = [_is_ready(x, e) or x.size * e.bits <= _OPERAND_TILE_BITS for x, e in ((rows, element), (queries, query))]

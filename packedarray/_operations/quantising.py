@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -223,7 +222,7 @@ def quantize(given: object, code: Element, group_size: object, table: object) ->
     if not greatest:
         problem = "the table has no finite entry but 0" if tables else f"{BY_ELEMENT[code]} has no positive value"
         raise ValueError(f"{problem} to scale by: for signs, use uint1 with table=[-1, 1]")
-    shape = (*w.shape[:-1], math.ceil(w.shape[-1] / span))
+    shape = (*w.shape[:-1], -(-w.shape[-1] // span))
     codes, scales = allocate(w.shape, device.form(code)), device.allocate_ordinary(shape, real)
     offsets = device.allocate_ordinary(shape, real) if how == "offset" else None
     results = [transfer.as_target(array) for array in (scales, offsets) if array is not None]

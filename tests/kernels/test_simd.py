@@ -75,7 +75,7 @@ def on_registers(request, monkeypatch):
     monkeypatch.setattr(jit, "_cached", lambda name, make: make())
 
     def run(function, *operands):
-        def emit(b, data: "Pointer"):
+        def emit(b, data: "Pointer", unique):
             data.store(function(b, *((data + 16 * k).load(32, 4) for k in range(len(operands)))))
 
         data = np.concatenate([operand.view(np.int32) for operand in operands])

@@ -111,6 +111,12 @@ def test_float_queries(rng, real):
         np.testing.assert_array_equal(actual, wanted, strict=True)
 
 
+def test_equal_rows_tie_in_every_tile(small_tiles, rng):
+    database = pk.asarray(np.tile(random_values(rng, pk.int4, 64), (531, 1)), pk.int4)
+    _, indices = pk.topk(database, rng.standard_normal((2, 64), np.float32), 531, metric="dot")
+    assert indices.tolist() == [list(range(531))] * 2
+
+
 def test_a_mapped_database_needs_no_matrix_of_scores(tmp_path, rng):
     data = rng.integers(0, 256, (200_000, 8), np.uint8)
     data.tofile(tmp_path / "my codes")

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint bench compare gpu
+.PHONY: demo test test-all lint bench compare platforms gpu
 
 demo: .venv/has-base
 	@$(BIN)/python examples/demo.py $${FILE:+"$$FILE"}
@@ -28,6 +28,10 @@ bench: .venv/has-bench
 # Times the working tree beside an earlier revision: `make compare REVISION=HEAD~3`.
 compare: .venv/has-base
 	$(BIN)/python benchmarks/releases.py "$${REVISION:-HEAD}" --only "$$ONLY"
+
+# Short runs on the newest Python, on the oldest supported libraries, and on aarch64 under qemu.
+platforms:
+	bash .ci/other-platforms
 
 # Installs nothing: it uses the packages that $(PYTHON) has.
 gpu:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, SupportsIndex
+from typing import Any, Literal, NoReturn, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike as NumpyDTypeLike
@@ -132,6 +132,12 @@ class PackedArray(Methods):
     def bit_strides(self) -> Shape:
         """The distance between neighbours along each axis, in bits."""
         return self._view.strides
+
+    @property
+    def strides(self) -> NoReturn:
+        raise AttributeError(
+            "a packed array has no strides in bytes: use bit_strides, or give a.unpack() to code that needs them"
+        )
 
     @property
     def flags(self) -> Flags:

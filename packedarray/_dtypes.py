@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -61,6 +61,12 @@ class DType:
     def type(self) -> Any:
         """The NumPy scalar type of a single element."""
         return self.dtype.type
+
+    if not TYPE_CHECKING:  # Type checkers would then accept any name.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            advice = ": it is NumPy's, so use a.unpack(), or dtype.dtype" if hasattr(np.dtype, name) else ""
+            raise AttributeError(f"a packed dtype has no attribute {name!r}{advice}")
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"cannot set {name}: dtypes are immutable")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ from .ufunc_jobs import COMPARISONS
 # NumPy mixes uint64 with signed integers in floats, which agree with the kernel only on values below this.
 _EXACT_IN_FLOATS = 1 << 20
 _LEAST_FOR_A_ROUND = 48  # A round of NumPy calls takes as long as this many single steps.
+_ON_PYTHON_FLOATS: dict[np.ufunc, Any] = {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul}
 _SAME_ON_FLOATS = frozenset({np.add, np.subtract, np.multiply, np.minimum, np.maximum})
 # Those that a kernel can do in 64 bits, with neither an error nor a warning to give.
 _COMPILED = _SAME_ON_FLOATS | {
@@ -154,15 +156,23 @@ class _Step:
         """One element's steps. They mostly repeat, as it has few values, so each is remembered."""
         low, high, scalar_type = self.element.min, self.element.max, type(value)
         keys = given[0].tolist() if given and not given[0].dtype.hasobject else range(count) if given else [0] * count
+        on_floats = _ON_PYTHON_FLOATS.get(self.ufunc) if given and given[0].dtype == np.float64 else None
         known: dict[tuple[int, Any], int] = {}
-        number = int(value)
+        number, is_integer = int(value), not self.element.boolean
+
+        def fit(result: Any) -> int:
+            fits = is_integer and low <= result <= high
+            return int(result) if fits else fit_number(result, self.element, self.overflow)
+
         for k, key in enumerate(keys):
-            if (after := known.get((number, key))) is None:
+            if on_floats:
+                number = fit(on_floats(number, key))
+            elif (after := known.get((number, key))) is not None:
+                number = after
+            else:
                 operands = (given[0][k],) if given else ()
-                result = self.compute(scalar_type(number), *operands).real
-                plain = low <= result <= high and not self.element.boolean
-                after = known[number, key] = int(result) if plain else fit_number(result, self.element, self.overflow)
-            number = after
+                known[number, key] = after = fit(self.compute(scalar_type(number), *operands).real)
+                number = after
         return number
 
 

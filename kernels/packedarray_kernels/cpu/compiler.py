@@ -33,7 +33,7 @@ from ..core.programs import (
     Store,
 )
 from ..core.views import along
-from . import fold_steps, indexed, matvec, row_layouts, store_steps, stores
+from . import fold_steps, indexed, products, row_layouts, store_steps, stores
 from .calls import ARRAY, INDICES, INTEGER, MOST_OPERANDS, TABLE, Rule, chunk_length, rule_for
 from .column_steps import column_step
 from .folds import SCRATCH_RESULTS, bind_fold
@@ -52,7 +52,7 @@ _TARGETS = {"given": stores.GIVEN, "packed": stores.PACKED, "ordinary": stores.O
 
 def supports(program: Program) -> bool:
     if isinstance(program, Product):
-        return matvec.supports(program)
+        return products.supports(program)
     if not isinstance(program, Store | Reduce):
         return True
     value = program.value
@@ -91,7 +91,7 @@ def compile_program(program: Program, refused: Refused, device: Device) -> Plan:
             step = _variants(store_steps.reorder_step, bits, to_big and 8 % bits != 0)
             return _bind_store(step, [Rule(ARRAY, bits)] * 2, 1, stores.GIVEN, refused)
         case Product():
-            return matvec.compile_product(program, refused)
+            return products.compile_product(program, refused)
 
 
 def _variants(emit: Emitter, *specialisation: Hashable) -> Callable[[int], int]:

@@ -46,13 +46,17 @@ _truth = PackedArray.__bool__
 
 
 def truth(array: PackedArray) -> bool:
-    """`numpy.testing.assert_equal` compares all but an ndarray as a scalar, and has no hook. So it is redirected."""
+    """Two of `numpy.testing`'s functions take all but an ndarray for a scalar, with no hook. This redirects them."""
     if array.size != 1 and (testing := sys.modules.get("numpy.testing")):
         caller = sys._getframe(1)
         if caller.f_code is testing.assert_equal.__code__:
             given = caller.f_locals
             testing.assert_array_equal(given["actual"], given["desired"], given["err_msg"], strict=given["strict"])
             return True
+        if caller.f_globals is testing.assert_equal.__globals__ and caller.f_code.co_name == "assert_almost_equal":
+            given = caller.f_locals
+            testing.assert_array_almost_equal(given["actual"], given["desired"], given["decimal"], given["err_msg"])
+            return bool(array.all())  # It asks whether the values are finite, and then whether they are far apart.
     return _truth(array)
 
 

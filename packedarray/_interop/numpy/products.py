@@ -76,7 +76,11 @@ def by_ufunc(ufunc: Any, left: object, right: object, out: Array | None = None, 
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"{ufunc.__name__}: the summed axes differ in length: {a.shape[-1]} and {b.shape[-2]}")
     conjugates = ufunc in (np.vecdot, np.vecmat) and dtype_of(a).kind in "cO"
-    if options.get("dtype") is not None and dtype.kind in "iu" and all(x.dtype.kind in "biu" for x in samples):
+    if a.shape[-2] == b.shape[-1] == 1 and a.shape[-1] < _TILE and options.get("signature") is None:
+        # Many short vectors go faster a tile at a time than with a kernel call for each.
+        is_widened = dtype.kind in "iu" and options.get("dtype") is None
+        result = _in_dtype(a, b, np.dtype(f"{dtype.kind}8") if is_widened else dtype, conjugates)
+    elif options.get("dtype") is not None and dtype.kind in "iu" and all(x.dtype.kind in "biu" for x in samples):
         result = linalg.matmul(a, b, dtype=dtype)
     elif conjugates or options.get("dtype") is not None or options.get("signature") is not None:
         result = _in_dtype(a, b, dtype, conjugates)

@@ -105,6 +105,14 @@ def count_rises(a):
 
 
 @numba.njit
+def count_rises_from_zero(a):
+    rest, count = a[1:], 0
+    for i in range(len(rest)):
+        count += rest[i] > a[i]
+    return count
+
+
+@numba.njit
 def sum_of_picks(a):
     total, at = 0, 0
     for _ in range(len(a) // 8):
@@ -161,6 +169,7 @@ JOBS = [
     ("sum by a[i, j], 2001 x 2001 int3", kernel, sum_by_two_indices, pk.int3, (2001, 2001)),
     ("count by iteration, 2^22 int4", kernel, count_by_iteration, pk.int4, 1 << 22),
     ("a[i] > a[i - 1] from 1, 2^22 int4", kernel, count_rises, pk.int4, 1 << 22),
+    ("rest[i] > a[i] from 0, 2^22 int4", kernel, count_rises_from_zero, pk.int4, 1 << 22),
     ("random loads, 2^22 int4", kernel, sum_of_picks, pk.int4, 1 << 22),
     *(
         (f"row.sum(), 2001 x 2001 {d}", kernel, greatest_row_sum, d, (2001, 2001))

@@ -72,16 +72,24 @@ def test_loops_load_from_every_bit_offset(dtype, rng):
 
 
 @pytest.mark.skipif("+avx2" not in cpu.target()[1], reason="the choice to vectorise is LLVM's, for each processor")
-def test_a_loop_over_a_dense_array_is_vector_code():
+def test_loops_over_a_dense_array_are_vector_code():
     @numba.njit
-    def total(a):
-        result = 0
-        for i in range(len(a)):
-            result += a[i]
-        return result
+    def by_index(a):
+        rest, rises = a[1:], 0
+        for i in range(len(rest)):
+            rises += rest[i] > a[i]
+        return rises
 
-    assert total(pk.full(100, -3, pk.int4)) == -300
-    assert re.search(r"ashr (exact )?<\d+ x i64>", total.inspect_llvm(total.signatures[0]))
+    @numba.njit
+    def by_iteration(a):
+        total = 0
+        for value in a:
+            total += value
+        return total
+
+    for kernel, expected in [(by_index, 50), (by_iteration, -50)]:
+        assert kernel(pk.asarray([-3, 2] * 50, pk.int4)) == expected
+        assert re.search(r"ashr (exact )?<\d+ x i\d+>", kernel.inspect_llvm(kernel.signatures[0]))
 
 
 def test_reductions_and_attributes(rng):

@@ -6,6 +6,7 @@ import mmap
 from dataclasses import dataclass, replace
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
@@ -41,6 +42,19 @@ def indexed_type(array: PackedType, index: Any) -> Any:
         raise TypingError("an index can only have a single ellipsis ('...')")
     ndim = array.ndim - sum(isinstance(item, types.Integer) for item in items) + items.count(types.none)
     return array.with_ndim(ndim) if ndim or types.ellipsis in items else array.scalar
+
+
+def _may_count_up(index: Any) -> bool:
+    """A guess, on which only speed depends: false for an index that was just read from an array, hashed or masked."""
+    if not isinstance(index, ir.Instruction):
+        return True
+    if isinstance(index, ir.LoadInstr):
+        (slot,), before = index.operands, index.parent.instructions[: index.parent.instructions.index(index)]
+        stored = [x.operands[0] for x in before if isinstance(x, ir.StoreInstr) and x.operands[1] is slot]
+        return not isinstance(slot, ir.GEPInstr) and all(map(_may_count_up, stored[-1:]))
+    if index.opname in ("sext", "zext", "trunc", "select"):
+        return _may_count_up(index.operands[-1])
+    return index.opname not in ("and", "or", "xor", "mul", "shl", "lshr", "ashr")
 
 
 class _SingleWords(LlvmMemory):
@@ -147,6 +161,8 @@ class EmittedView:
         if access.placement == "whole":
             unit = b.wrap(b.ir.load(self._whole_element()))
             return self.scalar((unit.ne(0) if access.element.boolean else unit).resize(64))
+        if access.placement == "contained" and not _may_count_up(self.last[1].handle):
+            return self.scalar(access.load(_SingleWords(b, words.pointer), self.offset))  # One word beats a window.
         # The test is the same for the whole of a loop, so LLVM makes it once and keeps two copies of the loop.
         (start, index, stride), storage, loaded = self.last, self.storage, b.variable(0)
         last_byte = b.wrap(b.ir.ptrtoint(storage.data, start.handle.type)) + b.wrap(storage.nitems) * 4 - 1

@@ -107,7 +107,7 @@ class RowReader:
 
 
 class RowPanel:
-    """Decoded weights on the stack: a few long rows, from dense codes."""
+    """Decoded weights on the stack: a few long rows, from dense codes. Some finite numbers follow the last column."""
 
     def __init__(self, decoder: Decoder, rows: int) -> None:
         self.rows, self.depth, self._decoder = rows, _ROW_PANEL_DEPTH, decoder
@@ -131,7 +131,7 @@ class ColumnPanel:
 
     def __init__(self, decoder: Decoder) -> None:
         b, (self.rows, self.depth), self._decoder = decoder.b, _COLUMN_PANEL, decoder
-        self._weights = b.stack(self.rows * self.depth * decoder.size)
+        self._weights = scratch_tile(b, 1, self.rows * self.depth * decoder.size, zeroed=True).at
         self._scratch = scratch_tile(b, self.depth, self.rows * decoder.product.element.bits // 8)
         self._group_scratch = {name: scratch_tile(b, 1, self.rows * decoder.size) for name in decoder.groups}
 

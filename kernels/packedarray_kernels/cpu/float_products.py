@@ -30,13 +30,15 @@ from .matrices import (
 )
 from .simd import Processor, multiply_add
 from .team import shared_kernel
-from .vectors import CACHE_LINE, Pointer, VectorBuilder
+from .vectors import Pointer, VectorBuilder, round_up
 
 MOST_BITS = 16
 _ROW_DEPTH = 4096  # The columns taken at a time, so that the vectors stay in the cache.
 # Up to here, decoding again for every few vectors beats filling a panel: of dense codes, and of transposed ones.
 _FEW_VECTORS = {False: 12, True: 24}
 _PANEL_ROWS = 96  # The rows whose sums are kept while a stretch of the vectors is in the cache.
+_UNROLLED = 4  # The columns of a panel in each turn of its loop.
+_FETCHED_AHEAD = 1024  # In bytes of the vectors, which come from the second cache.
 _STRIP, _STRIP_DEPTH = 1024, 32  # Of transposed weights: the rows whose sums are kept, and the columns added at a time.
 _WEIGHTS_PER_BYTE_READ = 2  # Multiplying this many takes about as long as reading a byte.
 
@@ -70,7 +72,7 @@ def _along_rows(
         decoder.codes.columns,
     )
     step, ahead = reader.step, decoder.codes.ahead(rows)
-    results, padded = Tile(b.stack(rows * vectors * size), b.integer(vectors * size)), (depth + (step - 1)) & -step
+    results, padded = Tile(b.stack(rows * vectors * size), b.integer(vectors * size)), round_up(depth, step)
     # With one vector, it is cheaper to scale a step's sum than its weights.
     scales_sums = vectors == 1 and product.scaled and not product.offset
     with b.loop(0, depth, _ROW_DEPTH) as first, b.loop(start * rows, stop * rows, rows) as row:
@@ -119,12 +121,14 @@ def _through_panels(
 
     def multiply(row: Value, lines: Pointer, count: Value, kept: Tile) -> None:
         sums = {place: b.variable(decoder.zero) for place in np.ndindex(rows, parts)}
-        with b.loop(0, count) as column:
+        with b.loop(0, count, _UNROLLED) as column:
             line = lines + column * (vectors * size)
-            (line + 8 * CACHE_LINE).prefetch(vectors * size)
-            for (i, k), total in sums.items():
-                weight = b.splat(panel.at(row + i, column).load(bits), lanes)
-                total.value = multiply_add(b, weight, (line + k * lanes * size).load(bits, lanes), total.value)
+            (line + _FETCHED_AHEAD).prefetch(_UNROLLED * vectors * size)
+            for j, i in np.ndindex(_UNROLLED, rows):
+                weight = b.splat(panel.at(row + i, column + j).load(bits), lanes)
+                for k in range(parts):
+                    factor = (line + (j * vectors + k * lanes) * size).load(bits, lanes)
+                    sums[i, k].value = multiply_add(b, weight, factor, sums[i, k].value)
         for (i, k), total in sums.items():
             at = kept.row(i) + k * lanes * size
             at.store(b.float_op("fadd", at.load(bits, lanes), total.value))
@@ -137,7 +141,7 @@ def _through_panels(
             panel.fill(block + top, filled, first, count)
             with b.loop(0, out.columns, vectors) as vector, b.loop(0, filled, rows) as row:
                 kept = Tile(totals.row(top + row) + vector * size, totals.pitch)
-                multiply(row, x + (vector * depth + first * vectors) * size, count, kept)
+                multiply(row, x + (vector * round_up(depth, _UNROLLED) + first * vectors) * size, count, kept)
         out.add(block, _PANEL_ROWS, b.integer(0), MOST_VECTORS, totals, size, f"f{bits}")
 
 
@@ -192,7 +196,7 @@ def _down_columns(
 
     with b.loop(start * step, last, _STRIP) as strip, b.loop(0, decoder.out.columns, vectors) as vector:
         count = (last - strip).minimum(_STRIP)
-        padded = count + (step - 1) & -step
+        padded = round_up(count, step)
         clear(totals, b.integer(vectors * _STRIP * size))
         with b.loop(0, depth, span) as group_start:
             group = {
@@ -212,11 +216,13 @@ def supports(product: WeightedProduct) -> bool:
     return product.element.bits <= MOST_BITS and (product.transposed or product.span % LEAST_LANES == 0)
 
 
-def _in_passes(x: NDArray[Any], vectors: int, step: int, dtype: np.dtype[Any], interleaved: bool) -> NDArray[Any]:
-    """``x`` as (passes, steps, vectors, step), padded with zeros."""
+def _in_passes(
+    x: NDArray[Any], vectors: int, step: int, multiple: int, dtype: np.dtype[Any], interleaved: bool
+) -> NDArray[Any]:
+    """``x`` as (passes, steps, vectors, step), padded with zeros to a multiple of so many steps."""
     depth, count = x.shape
-    steps, passes = -(-depth // step), -(-count // vectors)
-    if depth % step or count % vectors:
+    steps, passes = -(-depth // (step * multiple)) * multiple, -(-count // vectors)
+    if depth != steps * step or count % vectors:
         given, x = x, np.zeros((steps * step, passes * vectors), dtype)
         x[:depth, :count] = given
     if not interleaved:
@@ -264,7 +270,7 @@ def compile_product(product: WeightedProduct) -> Plan:
         if product.transposed and count <= few:  # Narrow strips would waste most of each line that they fetch.
             pieces = min(pieces, max(rows // _STRIP, threads.available()))
         out.fill(0)
-        arranged = _in_passes(x, vectors, step, dtype, interleaved and step > 1)
+        arranged = _in_passes(x, vectors, step, _UNROLLED if count > few else 1, dtype, interleaved and step > 1)
         kernel(-(-rows // unit), pieces, (job, arranged, job if table is None else table))
 
     return run

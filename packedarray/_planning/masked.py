@@ -17,7 +17,7 @@ def covers(view: View, mask: Array | None) -> bool:
 
 
 def _planned(form: Form, values: Form | None) -> Plan | None:
-    value = values and transfer.stored_value(values, form.element, "raise", form.device)
+    value = transfer.stored_value(values, form.element, "raise", form.device) if values else None
     return compiled(form.device, Masked(value), lambda *_: None)
 
 

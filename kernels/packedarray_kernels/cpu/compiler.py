@@ -16,6 +16,7 @@ from ..core.element import BOOL, INDEX, Element
 from ..core.evaluation import fits_machine
 from ..core.expression import Expression
 from ..core.layout import MAX_BITS, WORD_BITS
+from ..core.masked import Masked
 from ..core.operations import POSITIONS, REDUCTIONS
 from ..core.programs import (
     Atomic,
@@ -54,7 +55,7 @@ def supports(program: Program) -> bool:
     if isinstance(program, Product):
         return products.supports(program)
     if not isinstance(program, Store | Reduce):
-        return True
+        return not isinstance(program, Masked)
     value = program.value
     nodes = expression.nodes(value, *filter(None, [program.where] if isinstance(program, Store) else []))
     if not fits_machine(value) or len(expression.operands(value)) > MOST_OPERANDS:
@@ -92,6 +93,7 @@ def compile_program(program: Program, refused: Refused, device: Device) -> Plan:
             return _bind_store(step, [Rule(ARRAY, bits)] * 2, 1, stores.GIVEN, refused)
         case Product():
             return products.compile_product(program, refused)
+    raise TypeError(f"the CPU has no kernel for {program}")
 
 
 def _variants(emit: Emitter, *specialisation: Hashable) -> Callable[[int], int]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from packedarray_kernels.core import float_expression, floats
 from packedarray_kernels.core.element import Element, Overflow, narrowest
 from packedarray_kernels.core.evaluation import WIDEST_BITS
-from packedarray_kernels.core.expression import Expression, apply, constant, convert, guard, reinterpret
+from packedarray_kernels.core.expression import Expression, apply, constant, convert, guard, nodes, reinterpret
 from packedarray_kernels.core.operations import OPERATIONS
 
 from .._operations.exact import SYNONYMS
@@ -41,7 +41,9 @@ def _power(base: Expression, exponent: Expression) -> Expression:
     """A product of repeated squares, one for each bit of the exponent."""
     if exponent.low < 0:
         raise TypeError("an integer's exponent may be negative: clip it at 0, or give it an unsigned dtype")
-    result = apply("where", base, constant(1), constant(1)) if exponent.high == 0 else None
+    if exponent.high == 0:  # Both still give the result its shape.
+        return apply("where", apply("logical_or", base, exponent), constant(1), constant(1))
+    result = None
     for bit in range(exponent.high.bit_length()):
         base = checked("power", apply("square", base)) if bit else base
         factor = base
@@ -80,6 +82,7 @@ def _never(a: Expression) -> Expression:
 ON_INTEGERS: dict[str, Callable[..., Expression]] = {
     **{name: functools.partial(apply, name) for name in OPERATIONS},
     **{name: functools.partial(apply, row) for name, row in SYNONYMS.items()},
+    "absolute": lambda a: a if a.element.boolean else apply("absolute", a),
     "rint": lambda a: a,
     "power": _power,
     "fmod": _fmod,
@@ -123,13 +126,25 @@ def converted(value: Expression, element: Element, overflow: Overflow) -> Expres
     return apply("where", below, constant(element.min), apply("where", above, constant(element.max), whole))
 
 
+def _may_leave_range(value: Expression) -> bool:
+    """Whether a kernel can compute a number outside this node's range, which it then does not store.
+
+    It goes on with a value that it has refused, and it reads past the end of a constant, whose range is its values'.
+    """
+    return any(
+        node.name == "raise" or (node.name == "array" and (node.low, node.high) != (node.element.min, node.element.max))
+        for node in nodes(value)
+    )
+
+
 def table_index(codes: Expression, length: int) -> Expression:
     """A place in a table for each code. As in NumPy, a negative one counts from the end. Any other is a fault."""
     index = convert(codes, Element("u", 1)) if codes.element.boolean else codes
     if codes.low < 0:
         index = apply("where", apply("less", codes, constant(0)), apply("add", codes, constant(length)), codes)
     if -length <= codes.low and codes.high < length:
-        return index if codes.low >= 0 else within(index, 0, length - 1)
+        index = index if codes.low >= 0 else within(index, 0, length - 1)
+        return apply("clip", index, constant(0), constant(index.high)) if _may_leave_range(codes) else index
     outside = apply(
         "logical_or", apply("less", codes, constant(-length)), apply("greater_equal", codes, constant(length))
     )

@@ -26,6 +26,7 @@ from . import formulas
 # exact whatever it says: it chooses only the width of floats.
 Nominal: TypeAlias = "np.dtype[Any] | int | float"
 
+_TWOS = (expression.constant(2), float_expression.constant(2, formulas.DOUBLE))
 _ELSEWHERE = "compute it outside the function, and pass the result in"
 
 
@@ -151,6 +152,8 @@ class Traced(NDArrayOperatorsMixin):
             return result
         if not isinstance(target := outs[0], Traced) or target.place:
             self.refuse("out=, or an operator such as += on an argument", "write x = x + y, and return the result")
+        if target.is_float and target.scalars is None:  # As in NumPy, an array of floats keeps its width.
+            result = result.converted(target.node.element, "wrap")
         target.node, target.nominal, target.extent = result.node, result.nominal, result.extent
         return target
 
@@ -164,7 +167,7 @@ class Traced(NDArrayOperatorsMixin):
             node = expression.apply(name, *map(float_expression.truth, nodes))
         elif name == "divide" or any(x.is_float for x in typed):
             nominal = _as_float(nominal)
-            if name == "power" and nodes[1] == expression.constant(2):
+            if name == "power" and nodes[1] in _TWOS:
                 name, nodes = "square", nodes[:1]
             if name not in float_expression.FORMULAS:
                 self._refuse_among(values, f"np.{name} on floats", "floats have + - * /, comparisons, rint and floor")

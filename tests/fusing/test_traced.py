@@ -24,6 +24,9 @@ ON_INTEGERS = {
     "divisions": lambda a, b: sum(divmod(a, b + 1)) + np.fmod(a, 3) + a // 4 + a % 4,
     "common factors": lambda a, b: np.lcm(a, b) + np.gcd(a, b),
     "a constant array": lambda a, b: a << np.arange(70) % 5,
+    "constants that broadcast": lambda a, b: a // np.full((2, 1, 1), 2) + b ** np.zeros((3, 1, 1, 1), int),
+    "a sum over a constant's axis": lambda a, b: (a % np.full((2, 1, 1), 4)).sum(),
+    "abs of bools": lambda a, b: ~abs(a > b),
     "in place": accumulated,
     "sum": lambda a, b: (a * b).sum(),
     "sums down columns": lambda a, b: np.sum(a - b[0], axis=0, keepdims=True),
@@ -46,7 +49,15 @@ def test_integers(name, rng):
     assert np.asarray(actual).tolist() == expected.tolist()
 
 
+def scaled_in_place(a, s):
+    result = a * s
+    result *= np.float64(0.1)
+    return result
+
+
 ON_FLOATS = {
+    "in place": scaled_in_place,
+    "square": lambda a, s: (a * s) ** 2.0,
     "scale": lambda a, s: (a - 8) * s + 0.1,
     "divide": lambda a, s: a / 3 - abs(s) ** 2,
     "round": lambda a, s: np.clip(np.rint(a / s), -8, 7).astype(np.int8) + np.floor(s),
@@ -94,6 +105,20 @@ def test_lookups(table, rng):
     assert np.array_equal(by_argument(table, a), expected)
     with pytest.raises(IndexError, match="out of bounds"):
         by_argument(table[:14:2], a)
+
+
+def test_a_code_that_is_refused_is_not_looked_up():
+    table = np.arange(4096.0)
+    checked = pk.fuse(lambda a: pk.lookup(table, a.astype(pk.uint12, overflow="raise")))
+    assert checked(pk.asarray([1, 4095], pk.uint31)).tolist() == [1, 4095]
+    with pytest.raises(OverflowError, match="1073741824 is out of range for uint12"):
+        checked(pk.asarray([1, 2**30], pk.uint31))
+
+
+def test_what_follows_a_constant_is_not_looked_up():
+    table, ids = np.arange(70_002.0), 10**9 + np.array([0, 70_000, 5])
+    by_id = pk.fuse(lambda a: pk.lookup(table, a + ids - 10**9))
+    assert by_id(pk.asarray([1, 0, 1], pk.uint1)).tolist() == [1, 70_000, 6]
 
 
 def test_a_reduction_takes_dtype_and_out():

@@ -97,7 +97,8 @@ def lookup(slot: int, entry: Element, codes: Expression) -> Expression:
 def apply(name: str, *arguments: Expression) -> Expression:
     """One of `OPERATIONS`. Bools stay bools under logic, and count as 0 and 1 under arithmetic."""
     last = arguments[-1]
-    if name in ("floor_divide", "remainder") and last.low == last.high > 0 and last.low.bit_count() == 1:
+    is_power_of_two = last.low == last.high > 0 and last.low.bit_count() == 1
+    if name in ("floor_divide", "remainder") and is_power_of_two and not operands(last):  # An array also has a shape.
         if name == "remainder":
             return apply("bitwise_and", arguments[0], constant(last.low - 1))
         return apply("right_shift", arguments[0], constant(last.low.bit_length() - 1))

@@ -55,7 +55,10 @@ def is_device_array(x: Any) -> bool:
         return False
     if hasattr(x, "__cuda_array_interface__"):
         return True
-    return hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_ON_CUDA
+    try:
+        return hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_ON_CUDA
+    except (BufferError, TypeError, ValueError, RuntimeError):  # Arrow's bools, for one, have the method and refuse.
+        return False
 
 
 def device_of(array: object) -> Device:

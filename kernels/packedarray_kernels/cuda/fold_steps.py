@@ -244,6 +244,15 @@ class _InLanes(NamedTuple):
             best, half_bits = combine(best, best >> half_bits), half_bits // 2
         return fields.interpret(best, self.lanes) >> self.shift
 
+    def first_holding(self, thread: Thread, words: list[Value], value: Value) -> Value:
+        """The number of the first lane that holds a value, which one of them does."""
+        lanes, first = self.lanes, value.like(0)
+        pattern = (value << self.shift & lanes.mask) * self.everywhere(1)
+        for k, word in reversed(list(enumerate(words))):
+            equal = lanewise.negate_flags(lanes, lanewise.nonzero_flags(lanes, word ^ pattern))
+            first = equal.ne(0).select((thread.count_trailing_zeros(equal) + k * WORD_BITS) // lanes.bits, first)
+        return first
+
 
 def _along_rows(thread: Thread, folded: Folded, share: _Share, totals: list[Variable]) -> None:
     """All of a group goes into one result."""
@@ -255,18 +264,15 @@ def _along_rows(thread: Thread, folded: Folded, share: _Share, totals: list[Vari
 
     with thread.loop(share.start, share.stop, share.stride) as item:
         positions = share.locate(item)
-
-        def add_each_element() -> None:
+        if form is None:
             values = share.step.values(folded.root, positions)
             add(*(folded.terms(value, positions[-1] + k) for k, value in enumerate(values)))
-
-        if form is None:
-            add_each_element()
         elif name in POSITIONS:
             # No element has a better key than the group's best value would at its start, and few groups lead.
-            best = form.reduced(POSITIONS[name], form.words(share.step, positions))
+            words = form.words(share.step, positions)
+            best = form.reduced(POSITIONS[name], words)
             with thread.when(totals[0].value.less(folded.terms(best, positions[-1])[0], signed=False)):
-                add_each_element()
+                add(folded.terms(best, positions[-1] + form.first_holding(thread, words, best).resize(64)))
         elif name in ("add", "bincount"):
             add(_counts(thread, folded, form, form.words(share.step, positions)))
         else:

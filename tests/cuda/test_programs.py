@@ -1,11 +1,14 @@
 """The example, the benchmark and the manual's page all run."""
 
 import json
+import os
 import re
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from numba import cuda
 
 import packedarray as pk
 from benchmarks import gpu
@@ -52,6 +55,50 @@ def test_the_benchmark_runs_and_finds_every_result_right(capsys):
     peer = gpu.Peer("NumPy", lambda array: array.copy_to_host(), np.packbits)
     assert gpu.run(1024, 2048, 256, peer, batches=1, calls_per_batch=1) == 0
     assert capsys.readouterr().out.count("| random gather |") == 2
+
+
+def test_the_benchmark_from_the_command_line(capsys):
+    assert gpu.main(["versions"]) == 0
+    assert re.search(r"cuda-core \d.*numba-cuda \d.*driver for CUDA 1\d.*GPU 0", capsys.readouterr().out, re.S)
+    assert gpu.main(["small", "--elements", "2048", "--batches", "1", "--calls", "1"]) == 0
+    assert "| a + b | 1,024 |" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="2"):
+        gpu.main(["smal"])
+
+
+def test_the_benchmark_carries_on_past_failures_and_counts_them(capsys):
+    from benchmarks.gpu_jobs import Job
+    from benchmarks.gpu_kernels import agree
+
+    values = cuda.to_device(np.int8([1, 2]))
+
+    def jobs():
+        yield Job("raises", 1, lambda: 1 // 0, bool)
+        yield Job("wrong", 1, lambda: pk.ones(2, pk.int4, device="cuda"), lambda result: agree(result, values))
+        yield Job("right", 1, lambda: values, lambda result: agree(result, values), peer=lambda: 1 // 0)
+        raise MemoryError
+
+    assert gpu.report("Title", jobs(), lambda call: (call(), 1.0)[1], 1.0, "a peer") == 3
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-4:]]
+    assert [row[0] for row in rows[:3]] == ["| raises: FAILED", "| wrong: WRONG RESULT", "| right"]
+    assert (rows[2][5], rows[3]) == ("failed", ["| The rest of this table: FAILED |"])
+
+
+@pytest.mark.parametrize("failing", ["scatter", "versions"])
+def test_make_gpu_carries_on_past_a_failed_step(tmp_path, failing):
+    python, sanitizer, figures = tmp_path / "a python", tmp_path / "compute-sanitizer", tmp_path / "new/the figures.md"
+    python.write_text(f'#!/bin/sh\necho "ran $2 $3"\n[ "$3" != {failing} ]\n')
+    sanitizer.write_text("#!/bin/sh\necho sanitized\n")
+    for program in (python, sanitizer):
+        program.chmod(0o755)
+    settings = {"PYTHON": str(python), "FIGURES": str(figures), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    done = subprocess.run([ROOT / "benchmarks/run_gpu.sh"], env=os.environ | settings, capture_output=True, text=True)
+    assert figures.read_text().splitlines() == [f"ran benchmarks.gpu {part}" for part in ("versions", *gpu.PARTS)]
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, f"FAILED: {failing} (exit status 1)")
+    # With no GPU, the tests would pass on the stand-in.
+    assert (done.stdout.count("ran pytest"), "sanitized" in done.stdout) == (
+        (2, True) if failing == "scatter" else (0, False)
+    )
 
 
 def test_the_code_in_the_manual():

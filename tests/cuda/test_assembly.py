@@ -113,6 +113,11 @@ def test_clear_set_is_an_atomic_and_then_an_atomic_or(compiled_by, architecture)
     assert atomics(lambda: pk.scatter(a, [0], 1, mode="drop", store="plain")) == []
 
 
+def test_floats_are_truncated_by_the_hardware(compiled_by):
+    (library,) = compiled_by(pk.asarray, cuda.to_device(np.zeros(SIZE, np.float32)), pk.int4)
+    assert "cvt.rzi.s32.f32" in library.get_asm_str(ARCHITECTURES[0])
+
+
 def test_the_check_for_local_memory_can_fail(compiled_by):
     def uses_the_stack(out):
         table = cuda.local.array(64, np.int32)
@@ -135,6 +140,10 @@ def test_every_kind_of_kernel_assembles_without_spills(compiled_by, name):
         a[a == 0] = 1
         pk.asarray(a.unpack(np.int64), a.dtype)
         pk.asarray(a.unpack(np.float32), a.dtype, overflow="saturate")
+        a[:1152].reshape(12, 96)[:, 1:].sum(axis=0)
+        a[1:].argmax()
+        a[a == 0] = a[a == 0]
+        pk.scatter(a, indices, 1, op="max")
         pk.bincount(a.astype(pk.uint6))
         pk.gather(a[:1200].reshape(30, 40).T, indices)
         for store in ("clear_set", "cas", "plain"):

@@ -7,7 +7,7 @@ import pytest
 from numba import cuda
 
 import packedarray as pk
-from tests.cuda.support import LONG, Pair, assert_holds, on_device, wrapped
+from tests.cuda.support import LONG, Foreign, Pair, assert_holds, on_device, random_values, wrapped
 
 UNARY = [np.negative, np.positive, np.absolute, np.invert, np.square, np.logical_not]
 BINARY = [
@@ -109,3 +109,72 @@ def test_lookup(name, dtype):
 def test_more_groups_than_threads():
     # The stand-in's grids stop at 6,144 threads.
     check(np.add, Pair(pk.int32, 40_000), Pair(pk.int32, 40_000, seed=1))
+
+
+@pytest.mark.parametrize("ufunc", [np.floor_divide, np.remainder], ids=lambda f: f.__name__)
+def test_division_of_every_pair(ufunc):
+    a, b = np.indices((16, 16)) - 8
+    with np.errstate(divide="ignore"):
+        assert_holds(ufunc(on_device(a, pk.int4), on_device(b, pk.int4)), wrapped(ufunc(a, b), pk.int4))
+
+
+def test_bitwise_count():
+    check(np.bitwise_count, Pair(pk.int4, LONG))
+
+
+OTHERS = {
+    "float": lambda a, x: a * 0.3,
+    "comparison with a float": lambda a, x: a < 0.5,
+    "NumPy integer": lambda a, x: a - np.int16(300),
+    "NumPy float": lambda a, x: np.float32(1.5) - a,
+    "device floats": lambda a, x: a / x,
+    "reflected": lambda a, x: np.subtract(x, a),
+    "where": lambda a, x: np.where(a > 0, x, a),
+}
+
+
+@pytest.mark.parametrize("function", OTHERS.values(), ids=OTHERS)
+def test_other_operands_give_what_the_cpu_does(function):
+    pair, floats = Pair(pk.int4, 50), np.linspace(1, 9, 50, dtype=np.float32)
+    result, expected = (
+        function(pair.packed, Foreign(cuda.to_device(floats))),
+        function(pair.packed.to_device("cpu"), floats),
+    )
+    assert result.dtype == expected.dtype
+    assert_holds(result, expected)
+
+
+class WithProtocols(Foreign):
+    """As CuPy's arrays are: NumPy offers it every call that it is in."""
+
+    __cuda_array_interface__ = None
+
+    def __array_ufunc__(self, *args, **kwargs):
+        return NotImplemented
+
+    __array_function__ = __array_ufunc__
+
+
+@pytest.mark.parametrize("kind", [Foreign, WithProtocols])
+def test_an_ordinary_device_array_as_out(kind):
+    pair = Pair(pk.int4, 50)
+    out = kind(cuda.to_device(np.ones(50, np.int16)))
+    assert np.add(pair.packed, out, out=out) is out
+    assert_holds(out, pair.expected + 1)
+    assert np.clip(pair.packed, -1, 1, out) is out
+    assert_holds(out, pair.expected.clip(-1, 1))
+    np.copyto(out, pair.packed, where=pair.packed > 0)
+    assert_holds(out, pair.expected.clip(-1))
+    with pytest.raises(TypeError, match="to_device"):
+        np.add(pair.packed, np.ones(50, np.int8), out=out)
+
+
+@pytest.mark.parametrize("name", ["bool", "uint3"])
+def test_rows_that_start_anywhere_in_a_word_go_as_words(driver, name):
+    pair, bytes_ = Pair(name, (6, 1001)), random_values(name, (6, 999), seed=1)
+    activity, result = driver.measure(lambda: pair.packed[:, 2:] ^ pair.packed[:, :-2])
+    assert_holds(result, pair.expected[:, 2:] ^ pair.expected[:, :-2])
+    assert activity.launches == 1
+    assert activity.executed.total() < result.size
+    pair.packed[:, 1:-1], pair.expected[:, 1:-1] = cuda.to_device(bytes_), bytes_
+    pair.check()

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from cuda.bindings.driver import CUstream_flags, cuStreamCreate
+from cuda.core.utils import StridedMemoryView
 from numba import cuda
 
 import packedarray as pk
@@ -132,3 +133,119 @@ def test_work_waits_for_the_current_stream_of_a_library(library, side_stream, mo
     api = SimpleNamespace(is_initialized=lambda: True, current_stream=lambda: stream, get_current_stream=lambda: stream)
     monkeypatch.setitem(sys.modules, library, SimpleNamespace(cuda=api, Tensor=type("Tensor", (), {})))
     assert_holds(pack_while_filling(side_stream), [5] * 64)
+
+
+class Recycled(Foreign):
+    """An array of a caching allocator's, which gives its memory to the next user as soon as it is dropped."""
+
+    def __init__(self, array, stream):
+        super().__init__(array)
+        self.stream = stream
+
+    def __del__(self):
+        fill[1, 64, self.stream](self.array, 7)
+        self.stream.synchronize()
+
+
+def pack_and_drop(stream):
+    array = cuda.to_device(np.zeros(64, np.int8))
+    fill[1, 64](array, 0)  # Compiled now, and not in the destructor.
+    cuda.synchronize()
+    return pk.asarray(Recycled(array, stream), pk.int4, overflow="wrap"), array
+
+
+def test_an_input_is_held_until_its_kernel_has_run(side_stream):
+    packed, array = pack_and_drop(side_stream)
+    pk.zeros(1, pk.int4, device="cuda")  # Another call must not let it go early.
+    assert_holds(packed, [0] * 64)
+    assert_holds(array, [7] * 64)
+
+
+def test_an_input_that_is_not_held_is_overwritten(driver, side_stream, monkeypatch):
+    monkeypatch.setattr("packedarray_kernels.cuda.gpu.Gpu.hold", lambda gpu, arrays: None)
+    packed, _ = pack_and_drop(side_stream)
+    assert_holds(packed, [7] * 64)
+
+
+def test_the_interface_is_all_that_an_array_needs():
+    pair, indices, out = (
+        Pair(pk.int4, 9),
+        Foreign(cuda.to_device(np.array([4, 1]))),
+        Foreign(cuda.device_array(2, "i1")),
+    )
+    assert pk.gather(pair.packed, indices, out=out) is out
+    pair.packed[indices] = out
+    pk.scatter(pair.packed, indices, out)
+    assert pk.zeros_like(out).shape == (2,)
+    assert pk.min_dtype(indices) == pk.uint3
+    assert_holds(pair.packed[indices], pair.expected[[4, 1]])
+    assert_holds(
+        pk.lookup(Foreign(cuda.to_device(np.arange(16, dtype="i1"))), pair.packed[:2], out=out), pair.expected[:2] % 16
+    )
+
+
+def test_frombuffer_shares_a_device_array():
+    raw = np.random.default_rng(0).integers(0, 256, 64, np.uint8)
+    theirs, layout = cuda.to_device(raw), {"shape": (3, 9), "offset": 2, "bit_offset": 1, "row_align": 48}
+    a, expected = pk.frombuffer(Foreign(theirs[1:30]), pk.int5, **layout), pk.frombuffer(raw[1:30], pk.int5, **layout)
+    assert_holds(a, expected.unpack())
+    a[1:] = expected[1:] = -3
+    assert_holds(theirs, raw)
+    assert_holds(pk.frombuffer(a.words, pk.uint8)[1:30], raw[1:30])
+
+
+def test_shared_words_are_kept_alive_and_can_be_read_only():
+    a = pk.frombuffer(cuda.to_device(np.array([0x76543210], np.uint32)), pk.uint4)
+    b = pk.frombuffer(pk.ones(8, pk.uint4, device="cuda").words, pk.uint4)
+    gc.collect()
+    assert_holds(a + b, np.arange(1, 9))
+    frozen = pk.frombuffer(Foreign(a.words, data=(a.words.__cuda_array_interface__["data"][0], True)), pk.uint4)
+    with pytest.raises(ValueError, match="read-only"):
+        frozen[0] = 1
+
+
+def test_device_memory_that_cannot_be_shared_is_refused(driver):
+    with pytest.raises(ValueError, match="not C-contiguous"):
+        pk.frombuffer(cuda.device_array(8, np.uint8)[::2], pk.uint4)
+    with pytest.raises(ValueError, match="needs 9 bytes, but the buffer has 8"):
+        pk.frombuffer(cuda.device_array(8, np.uint8), pk.uint4, 17)
+    with pytest.raises(ValueError, match="pad it to a multiple of 4 bytes"):
+        pk.frombuffer(cuda.device_array(5, np.uint8), pk.uint4)
+
+
+class OnlyDlpack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("name", ["int4", "bool", "uint12"])
+def test_dlpack_both_ways(name):
+    pair = Pair(name, (5, 6))
+    result = pair.packed.unpack()
+    exported = StridedMemoryView.from_dlpack(result, -1)
+    assert (exported.ptr, exported.shape) == (result.__cuda_array_interface__["data"][0], (5, 6))
+    assert (exported.dtype, exported.device_id, exported.is_device_accessible) == (pair.expected.dtype, 0, True)
+    assert_holds(pk.asarray(OnlyDlpack(result[1:, ::2]), name), pair.expected[1:, ::2])
+    assert_holds(pk.asarray(OnlyDlpack(result[:0]), name), pair.expected[:0])
+    assert_holds(pk.frombuffer(OnlyDlpack(pair.packed.words), name, (5, 6)), pair.expected)
+
+
+def test_a_host_array_that_refuses_dlpack_is_still_taken():
+    class Flags(list):
+        def __dlpack_device__(self):
+            raise TypeError("bits have no DLPack type")
+
+    a = pk.zeros(2, pk.int4)
+    np.copyto(a, 3, where=Flags([False, True]))
+    assert a.tolist() == [0, 3]
+
+
+def test_a_dlpack_consumer_keeps_the_memory_and_its_stream_waits(side_stream):
+    pair = Pair(pk.int4, 64)
+    exported = StridedMemoryView.from_dlpack(pair.packed.unpack(), int(side_stream))
+    gc.collect()
+    interface = {"data": (exported.ptr, False), "shape": (64,), "typestr": "|i1", "version": 3}
+    result = cuda.from_cuda_array_interface(interface).copy_to_host(stream=side_stream)
+    side_stream.synchronize()
+    np.testing.assert_array_equal(result, pair.expected)
+    assert_holds(cuda.from_cuda_array_interface(interface), pair.expected)

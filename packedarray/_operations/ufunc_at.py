@@ -138,7 +138,7 @@ class _Step:
         """As ``ufunc.at(values, numbers, *given)``. Number ``k`` occurs ``counts[k]`` times."""
         if self.overflow != "wrap" and self.ufunc in (np.add, np.subtract) and _is_one_way(given[0]):
             # A total that only moves one way leaves the range at some step only if it ends outside.
-            values[...] = self.fitted(self.ufunc(values, np.bincount(numbers, given[0])))
+            values[...] = self.fitted(_as_integers(self.ufunc(values, np.bincount(numbers, given[0]))))
             return
         # Round k takes each element's k-th occurrence. It pays while enough elements have one.
         order, starts = np.argsort(numbers, kind="stable"), np.cumsum(counts) - counts
@@ -180,18 +180,23 @@ def _is_one_way(operand: NDArray[Any]) -> bool:
     return operand.dtype.kind in "biu" and bool(operand.min() >= 0 or operand.max() <= 0)
 
 
+def _as_integers(results: Any) -> Any:
+    """Whole floats as integers, which is how an error should show them, unless some are too large to be exact."""
+    return results.astype(np.int64) if abs(results).max() < 2.0**53 else results
+
+
 def _without_wrapping(ufunc: np.ufunc, values: Any, *given: Any) -> Any:
     """Results that are exact where they are in range, and on the right side of it where they are not."""
     if any(x.dtype.kind not in "biu" for x in given):
         return ufunc(values, *given)
     if ufunc in (np.add, np.subtract, np.multiply, np.square):
-        return ufunc(values, *given, dtype=np.float64)
+        return _as_integers(ufunc(values, *given, dtype=np.float64))
     if ufunc is np.left_shift:
         counts = given[0].astype(np.float64)
-        return np.where(counts < 0, 0, values * 2.0 ** counts.clip(0, 64))[()]
+        return _as_integers(np.where(counts < 0, 0, values * 2.0 ** counts.clip(0, 64))[()])
     exact = ufunc(values.astype(np.int64) if np.result_type(np.int64, *given).kind == "i" else values, *given)
     if ufunc is np.power:
         with np.errstate(over="ignore"):
             rough = np.float_power(values, *given).clip(-(2.0**63), 2.0**63)
-        return np.where(abs(rough) < 2.0**53, exact, rough)[()]
+        return _as_integers(np.where(abs(rough) < 2.0**53, exact, rough)[()])
     return exact

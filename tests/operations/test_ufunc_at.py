@@ -87,3 +87,10 @@ def test_a_step_that_does_not_fit_raises_and_nothing_is_written(any_blocks, over
         np.add.at(a, [1] * 15, 1)
         np.invert.at(a, [0])
     assert a.tolist() == [15, 15, 0]
+
+
+@pytest.mark.parametrize("count", [1, 100])
+@pytest.mark.parametrize(("ufunc", "operand"), [(np.add, 6), (np.multiply, 4), (np.left_shift, 2), (np.power, 3)])
+def test_an_integer_that_does_not_fit_is_shown_as_one(ufunc, operand, count):
+    with errstate(overflow="raise"), pytest.raises(OverflowError, match=r"^8 is out of range for int4"):
+        ufunc.at(pk.full(count, 2, pk.int4), np.arange(count), operand)

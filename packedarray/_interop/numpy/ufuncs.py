@@ -33,7 +33,8 @@ def array_ufunc(array: PackedArray, ufunc: np.ufunc, method: str, *inputs: Any, 
         if result is not NotImplemented:
             return result
     elif method == "reduce" and options.keys() <= _PLAIN_REDUCTION and inputs[0] is array and array._view.shape:
-        return reductions.reduce(ufunc, array._view, **{"axis": 0} | options)
+        axis, dtype, keepdims = options.get("axis", 0), options.get("dtype"), options.get("keepdims", False)
+        return reductions.reduce(ufunc, array._view, axis, dtype, None, keepdims)
     for x in inputs + outs:
         has_its_own = getattr(type(x), "__array_ufunc__", None) not in (None, np.ndarray.__array_ufunc__, array_ufunc)
         if has_its_own and not is_beside(array._view, type(x)):

@@ -9,7 +9,7 @@ from packedarray_kernels.core.element import Element
 from packedarray_kernels.core.expression import apply, array, convert, scalar
 from packedarray_kernels.core.programs import Reduce, Store
 from packedarray_kernels.cuda import DEVICE, layout
-from tests.kernels.conformance import CHECKS, INT4, UINT3, assert_holds, ordinary, random_view, run, values_of
+from tests.kernels.conformance import CHECKS, INT4, LONG, UINT3, assert_holds, ordinary, random_view, run, values_of
 
 ADD = Store(convert(apply("add", array(0, INT4), scalar(1, INT4)), INT4), "packed")
 
@@ -62,3 +62,23 @@ def test_float16_converts_both_ways():
     assert_holds(DEVICE, halves, [-2048, 7, np.inf])
     back = run(DEVICE, Store(convert(array(0, half), wide, "saturate"), "packed"), DEVICE.view_of(halves))
     assert_holds(DEVICE, back, [-2048, 7, wide.max])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_floats_reduce_on_the_device(dtype):
+    # Halves, whose sums are exact in any order.
+    values = (np.random.default_rng(0).integers(-99, 99, (3, 2 * LONG)) / 2).astype(dtype)
+    values[0, 7], values[1, 9] = np.nan, -np.nan
+    view = ordinary(DEVICE, values)
+    for name in ("add", "minimum", "maximum"):
+        result = run(DEVICE, Reduce(name, array(0, view.element), values.dtype, 1), view)
+        np.testing.assert_array_equal(DEVICE.download(result), getattr(np, name).reduce(values, 1), strict=True)
+
+
+def test_a_gpu_with_no_memory_pool(driver, monkeypatch):
+    view = random_view(DEVICE, random.Random(0), INT4, (9,))
+    with monkeypatch.context() as patch:
+        patch.setattr(DEVICE.gpu, "_pool", None)
+        activity, values = driver.measure(lambda: values_of(DEVICE, run(DEVICE, ADD, view, 0)))
+    assert activity.calls["cuMemAlloc"] == activity.calls["cuMemFree"] == 1
+    assert values.tolist() == values_of(DEVICE, view).tolist()

@@ -214,7 +214,7 @@ def test_paths_that_cannot_be_saved_to(path):
     with pytest.raises(IsADirectoryError):
         pk.save(path.parent, pk.ones(1))
     with pytest.raises(TypeError, match="PathLike"):
-        pk.save(io.BytesIO(), pk.ones(1))
+        pk.save(3.5, pk.ones(1))
     with pytest.raises(FileNotFoundError):
         pk.load(path)
     os.mkfifo(path)

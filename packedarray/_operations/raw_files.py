@@ -29,7 +29,7 @@ def is_path(file: object, method: str) -> bool:
     if isinstance(file, io.TextIOBase):
         raise TypeError(f"the file is open as text: open it with mode '{method[0]}b'")
     if not hasattr(file, method):
-        raise TypeError(f"expected a path, or a binary file with a {method} method, not {type(file).__name__}")
+        raise TypeError(f"expected a str, an os.PathLike or a binary file that can {method}, not {type(file).__name__}")
     return False
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from packedarray_kernels.core.device import View
 
-from ._operations import linalg, manipulation, reductions, searching, sorting, statistics
+from ._operations import manipulation, reductions, searching, sorting, statistics
 from ._operations.elementwise import calling
 from ._planning import dispatch
 from ._planning.operands import Holder, require_writeable, wrap
@@ -138,6 +138,8 @@ class Methods(Holder):
 
     def __matmul__(self: Any, other: Any) -> Any:
         if type(other) is np.ndarray:
+            from ._operations import linalg
+
             return linalg.matmul(self._view, other)
         return NotImplemented if _defers(other) else np.matmul(self, other)
 

@@ -1,4 +1,4 @@
-"""The functions on quantised weights."""
+"""The functions on quantised weights. Their work is imported on use."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from numpy.typing import DTypeLike
 
 from . import _dtypes
 from ._array import PackedArray
-from ._operations import linalg, quantising
-from ._operations.weights import checked_weights
 from ._planning.operands import checked_choice, packed_view, unwrap, wrap
 
 
@@ -42,6 +40,8 @@ def quantize(w: Any, dtype: Any, *, group_size: int, table: Any = None) -> tuple
     >>> codes, scales
     (PackedArray([[ 1, -7,  0,  7]], dtype=int4), array([[1., 2.]], dtype=float32))
     """
+    from ._operations import quantising
+
     codes, scales, offsets = quantising.quantize(w, _dtypes.dtype(dtype)._element, group_size, table)
     return wrap(codes), scales, offsets
 
@@ -74,6 +74,9 @@ def dequantize(
     >>> pk.dequantize(pk.asarray([[9, 7, 15]], pk.uint4), [[0.5, 2]], zero_points=8, group_size=2)
     array([[ 0.5, -0.5, 14. ]], dtype=float32)
     """
+    from ._operations import quantising
+    from ._operations.weights import checked_weights
+
     view = packed_view("codes", codes)
     if not view.ndim:
         raise ValueError("dequantize groups codes along the last axis, so they need at least one")
@@ -115,6 +118,8 @@ def matmul(
     >>> pk.matmul(weights, np.ones(4, np.float32), scales=np.array([[1, 10]], np.float32))
     array([73.], dtype=float32)
     """
+    from ._operations import linalg
+
     rounds = activations is not None and bool(checked_choice("activations", activations, ("int8",)))
     numbers = unwrap(scales), unwrap(zero_points), unwrap(offsets)
     result = linalg.weighted_product(unwrap(a), unwrap(x), numbers, table, group_size, rounds, unwrap(out))

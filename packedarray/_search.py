@@ -1,4 +1,4 @@
-"""The functions that compare every row of one matrix with every row of another."""
+"""The functions that compare every row of one matrix with every row of another. Their work is imported on use."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ._operations import distances
 from ._planning.operands import unwrap
 
 
@@ -28,6 +27,8 @@ def cdist(a: Any, b: Any, metric: str) -> NDArray[Any]:
     array([[1.  , 0.25],
            [0.25, 1.  ]])
     """
+    from ._operations import distances
+
     return distances.cdist(unwrap(a), unwrap(b), metric)
 
 
@@ -55,5 +56,7 @@ def topk(database: Any, queries: Any, k: int, *, metric: str, where: Any = None)
     >>> pk.topk(database, database[1:2], 2, metric="hamming")
     (array([[0, 1]]), array([[1, 2]]))
     """
+    from ._operations import distances
+
     scores, indices = distances.topk(unwrap(database), unwrap(queries), k, metric, unwrap(where))
     return scores, indices

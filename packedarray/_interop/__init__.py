@@ -2,19 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from .._array import PackedArray
 from .._dtypes import DType
 from .._planning import operands
 from . import foreign, hooks, numba_watch
-from .numpy import functions, namespace, ufuncs
+
+
+def _numpy_protocols() -> dict[str, Callable[..., Any]]:
+    from .numpy import functions, namespace, ufuncs
+
+    return {
+        "__array_ufunc__": ufuncs.array_ufunc,
+        "__array_function__": functions.array_function,
+        "__array_namespace__": namespace.array_namespace,
+    }
+
+
+def _loading(name: str) -> Callable[..., Any]:
+    """NumPy's protocols need every operation, so they are imported when it first calls one."""
+
+    def first_call(*arguments: Any, **options: Any) -> Any:
+        protocols = _numpy_protocols()
+        for attribute, function in protocols.items():
+            setattr(PackedArray, attribute, function)
+        return protocols[name](*arguments, **options)
+
+    return first_call
+
 
 operands.adapters.append(foreign.adopt)
 numba_watch.watch()
 
 for _owner, _name, _value in [
-    (PackedArray, "__array_ufunc__", ufuncs.array_ufunc),
-    (PackedArray, "__array_function__", functions.array_function),
-    (PackedArray, "__array_namespace__", namespace.array_namespace),
+    *[(PackedArray, name, _loading(name)) for name in ("__array_ufunc__", "__array_function__", "__array_namespace__")],
     (PackedArray, "__arrow_array__", hooks.arrow_array),
     (PackedArray, "__bool__", hooks.truth),
     *[(PackedArray, name, hooks.times) for name in ("matvec", "matmat")],

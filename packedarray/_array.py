@@ -255,7 +255,7 @@ class PackedArray(Methods):
 
     def tolist(self) -> Any:
         """The values as nested Python lists."""
-        return self._on_host().unpack().tolist()
+        return PackedArray.unpack(self._on_host()).tolist()
 
     def tobytes(
         self,

@@ -15,6 +15,7 @@ from packedarray_kernels.core.builder import Value
 from packedarray_kernels.emit.source import SourceBuilder, Term
 from tests.compiler import model, on_vulkan, tools
 from tests.compiler.test_bitfields import every_field
+from tests.support import run_python
 
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wshadow", "-Werror"]
 UNDEFINED_IS_FATAL = ["-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"]
@@ -202,15 +203,22 @@ def test_c_is_also_cpp():
     tools.run("g++", "-DKERNEL=", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-xc++", "-", stdin=cuda_source())
 
 
-def test_c_is_also_cuda_device_code():
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda extra")
-    _, program = nvrtc.nvrtcCreateProgram(cuda_source().encode(), b"run.cu", 0, [], [])
-    (status,) = nvrtc.nvrtcCompileProgram(program, 1, [b"-DKERNEL=__global__"])
-    log, ptx = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1], b" " * nvrtc.nvrtcGetPTXSize(program)[1]
-    nvrtc.nvrtcGetProgramLog(program, log)
-    nvrtc.nvrtcGetPTX(program, ptx)
-    nvrtc.nvrtcDestroyProgram(program)
-    assert (int(status), log) == (0, b"\0")
+def test_c_is_also_cuda_device_code(tmp_path):
+    pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda extra")
+    (tmp_path / "run.cu").write_text(cuda_source())
+    # In a process of its own, as NVRTC crashes beside some of the native libraries that other tests load.
+    program = """
+        from pathlib import Path
+        from cuda.bindings import nvrtc
+        _, program = nvrtc.nvrtcCreateProgram(Path("run.cu").read_bytes(), b"run.cu", 0, [], [])
+        (status,) = nvrtc.nvrtcCompileProgram(program, 1, [b"-DKERNEL=__global__"])
+        log, ptx = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]), bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        assert (int(status), log) == (0, bytes(1)), log
+        nvrtc.nvrtcGetPTX(program, ptx)
+        print(ptx[:-1].decode())
+    """
+    ptx = run_python(program, cwd=tmp_path).encode()
     assert set(re.findall(rb"(?:atom|red)\S*\.(and|or|cas)\.", ptx)) == {b"and", b"or", b"cas"}
     assert re.search(rb"membar|fence", ptx)
 

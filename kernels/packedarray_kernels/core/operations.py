@@ -149,7 +149,7 @@ OPERATIONS: dict[str, Operation] = {
     "sign": Operation(
         "v",
         _at_corners(lambda a: (a > 0) - (a < 0)),
-        lambda signed, a: a.minimum(1, signed=signed).maximum(-1 if signed else 0, signed=signed),
+        lambda signed, a: a.minimum(1, signed=False) | (a.ashr(a.bits - 1) if signed else 0),
     ),
     "minimum": Operation("vv", _at_corners(min), lambda signed, a, b: a.minimum(b, signed=signed), lanewise.minimum),
     "maximum": Operation("vv", _at_corners(max), lambda signed, a, b: a.maximum(b, signed=signed), lanewise.maximum),

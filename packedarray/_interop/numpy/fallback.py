@@ -181,7 +181,7 @@ def _call(
             return array.dtype
         if (view := array._view) not in unpacked:
             unpacked[view] = transfer.unpack(snapshots.get(view, view), dtypes.get(view))
-            unpacked[view].flags.writeable = view in snapshots
+            unpacked[view].flags.writeable = view in snapshots or not view.size
         return unpacked[view]
 
     result = function(*substitute(args, (Holder, DType), unpack), **substitute(kwargs, (Holder, DType), unpack))

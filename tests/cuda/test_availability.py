@@ -51,6 +51,7 @@ def test_numpy_is_left_as_it_was():
 FIRST_KERNEL = """
 import numpy as np
 vars(np).pop("row_stack", None)  # As in NumPy 2.5.
+np.__all__ = [name for name in np.__all__ if name != "row_stack"]
 import packedarray
 from numba import cuda
 

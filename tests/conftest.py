@@ -6,6 +6,17 @@ import pytest
 import packedarray as pk
 from packedarray._planning.cache import forget_plans
 
+THREAD_LIMIT = os.environ.get("OMP_NUM_THREADS")
+
+
+@pytest.fixture(autouse=True)
+def thread_limit_as_it_was():
+    """Starting a Dask cluster sets this for the whole process, and the programs that later tests run would obey it."""
+    yield
+    os.environ.pop("OMP_NUM_THREADS", None)
+    if THREAD_LIMIT is not None:
+        os.environ["OMP_NUM_THREADS"] = THREAD_LIMIT
+
 
 @pytest.fixture
 def rng():

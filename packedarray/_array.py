@@ -350,7 +350,9 @@ class PackedArray(Methods):
     def fill(self, value: Any) -> None:
         """Set every element to one value."""
         number = value.item() if isinstance(value, (PackedArray, np.ndarray)) else value
-        transfer.assign(self._view, number if isinstance(number, int) else fit_number(number, self._view.element, "raise"))
+        transfer.assign(
+            self._view, number if isinstance(number, int) else fit_number(number, self._view.element, "raise")
+        )
 
     def reshape(self, *shape: Any, order: Any = "C", copy: bool | None = None) -> PackedArray:
         """As `numpy.reshape`: a view where that is possible, and otherwise a packed copy."""

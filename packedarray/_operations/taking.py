@@ -12,15 +12,25 @@ from numpy.lib.array_utils import normalize_axis_index
 from packedarray_kernels.core.device import View
 from packedarray_kernels.core.element import BOOL
 from packedarray_kernels.core.layout import Region
-from packedarray_kernels.core.views import along, is_dense
+from packedarray_kernels.core.views import along, crop, is_dense
 
 from .. import _layout
 from .._devices import allocate
 from .._planning import blocks, transfer
 from .._planning.blocks import Grid
-from .._planning.operands import Array, as_array, as_typed, check_outs, checked_choice, part, require_writeable
+from .._planning.operands import (
+    Array,
+    as_array,
+    as_typed,
+    check_outs,
+    checked_choice,
+    dtype_of,
+    part,
+    require_writeable,
+)
 from . import elementwise, indexing, manipulation, scatter, selection
 from .manipulation import as_numbers, ravel
+from .searching import count_true
 from .selection import as_indices, check_indices, is_mask
 
 _TAKEN_BLOCK = 1 << 20  # The elements in a temporary packed copy: at most 4 MiB.
@@ -75,10 +85,23 @@ def compress(condition: object, a: object, axis: Any = None, out: Any = None, *,
     mask = mask if is_mask(mask) else transfer.pack(mask, BOOL) if isinstance(mask, View) else mask.astype(np.bool_)
     if axis is None and mask.size == a.size:
         shaped = manipulation.reshape(mask, a.shape) if isinstance(mask, View) else mask.reshape(a.shape)
-        return transfer.unpack(indexing.get(a, shaped))
+        result, done = np.empty(count_true(mask), dtype_of(a)), 0
+        for region in Grid(a.shape, _TAKEN_BLOCK):
+            taken = indexing.get(crop(a, region), part(shaped, region))
+            transfer.assign(result[done : (done := done + taken.size)], taken)
+        return result
     if axis is None or flatten or mask.size > a.shape[axis := normalize_axis_index(axis, len(a.shape))]:
         return NotImplemented
-    return transfer.unpack(indexing.get(along(a, axis, 0, mask.size), (*[slice(None)] * axis, mask)))
+    a, before = along(a, axis, 0, mask.size), (slice(None),) * axis
+    result, done = np.empty((*a.shape[:axis], count_true(mask), *a.shape[axis + 1 :]), dtype_of(a)), 0
+    for (span,) in Grid(mask.shape, _TAKEN_BLOCK) if result.size else ():
+        chosen = part(mask, (span,))
+        piece, places = along(a, axis, span.start, span.stop), slice(done, done := done + count_true(chosen))
+        for region in Grid((*a.shape[:axis], 1, *a.shape[axis + 1 :]), _TAKEN_BLOCK // chosen.size):
+            first, last = region[:axis], region[axis + 1 :]
+            taken = indexing.get(crop(piece, (*first, slice(0, chosen.size), *last)), (*before, chosen))
+            transfer.assign(result[(*first, places, *last)], taken)
+    return result
 
 
 def put(view: View, ind: object, v: object, mode: str = "raise") -> None:

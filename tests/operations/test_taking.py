@@ -20,7 +20,9 @@ def test_put_and_copyto():
         np.copyto(a, 0.5)
 
 
-def test_compress_and_extract_give_ordinary_arrays(rng):
+@pytest.mark.parametrize("block", [7, 1 << 20])
+def test_compress_and_extract_give_ordinary_arrays(block, rng, monkeypatch):
+    monkeypatch.setattr("packedarray._operations.taking._TAKEN_BLOCK", block)
     values = rng.integers(-8, 8, (5, 40), np.int8)
     a = pk.asarray(values, pk.int4)
     with pk.errstate(unpack="raise"):

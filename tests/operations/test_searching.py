@@ -1,10 +1,14 @@
 """Finding the elements that are not zero, and the first of the least or greatest."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import packedarray as pk
-from packedarray._planning.cache import forget_plans
+from packedarray._operations import searching
+from packedarray._planning.cache import forget_plans, required
+from packedarray_kernels.core.programs import Refusal
 from tests.support import assert_same
 
 
@@ -24,13 +28,14 @@ def test_the_first_of_equal_extremes_wins_across_threads(dtype, places):
 
 
 def test_more_positions_than_a_key_holds(monkeypatch, rng):
-    from packedarray_kernels.cpu import fold_steps
+    def refusing(what, device, program, refused=None):
+        """As the kernel does past 2**31 positions of 32-bit elements, which would take gigabytes."""
+        return functools.partial(refused, Refusal.LARGE) if refused else required(what, device, program)
 
-    # A step is told apart by its expression, so the width is one that no other test searches.
-    spare = fold_steps.position_bits
-    monkeypatch.setattr(fold_steps, "position_bits", lambda element: 3 if element.bits == 29 else spare(element))
+    monkeypatch.setattr(searching, "required", refusing)
+    forget_plans()
     values = rng.integers(-5, 5, (9, 20), np.int32)
-    a = pk.asarray(values, pk.int29)
+    a = pk.asarray(values, pk.int32)
     try:
         for axis in (None, 0, 1):
             assert_same(a.argmin(axis), values.argmin(axis))

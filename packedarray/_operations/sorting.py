@@ -20,7 +20,7 @@ from .._planning.blocks import Grid, Scratch
 from .counting import histogram, is_countable
 
 _LONG_RUN = 16384  # A run of one value is worth a call of its own from this length.
-_LONG_ROW = 8192  # A row this long, and four times as long as there are values, is sorted quicker by counting.
+_LONG_ROW = 1 << 16  # A row this long, and four times as long as there are values, is sorted quicker by counting.
 _SORTED_BLOCK, _WRITTEN_BLOCK = 1 << 17, 1 << 20
 _RADIX_LENGTH = 64  # Above this, NumPy's stable sort of bytes, which is a radix sort, is its quickest.
 

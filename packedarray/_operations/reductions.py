@@ -132,6 +132,8 @@ def _reducing_where(
     """``(view, mask)`` gives the result without any initial value, or None if it is empty or too large."""
     if mask.device is not form.device or not (program := _program(ufunc, form.element, dtype, False, len(axes))):
         return None
+    if dtype.kind != "b" and program.name in ("minimum", "maximum", "bitwise_and"):
+        return None  # Where the mask leaves nothing, the element's identity would show, and it is not NumPy's.
     identity = expression.constant(REDUCTIONS[program.name].identity(element := program.value.element))
     value = expression.convert(
         expression.apply("where", expression.array(1, mask.element), program.value, identity), element

@@ -147,3 +147,9 @@ def test_an_ordered_reduction_under_a_mask(shape, rng):
         assert_same(
             *(np.subtract.reduce(x, axis, where=mask, initial=3) for x in (pk.asarray(values, pk.int4), values))
         )
+
+
+def test_a_mask_that_leaves_nothing_gives_numpys_identity():
+    a, nothing = pk.ones(3, pk.uint4), np.zeros(3, bool)
+    assert (a.min(where=nothing, initial=99), np.bitwise_and.reduce(a, where=nothing)) == (99, 255)
+    assert pk.ones(3, pk.int4).max(where=nothing, initial=-99) == -99

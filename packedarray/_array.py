@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from packedarray_kernels.core.device import View
 from packedarray_kernels.core.shapes import Shape
+from packedarray_kernels.runtime.lending import lend
 
 from . import _devices, _layout
 from ._dtypes import BY_ELEMENT, DType, DTypeLike, element_of, packed_or_none, viewed_element
@@ -108,7 +109,9 @@ class PackedArray(Methods):
         view = self._view
         owner = buffers.last_owner(view.data) if view.device.is_host else view.data
         is_whole = view.offset == 0 and self.flags.c_contiguous and -(-self.nbytes // 4) == view.data.size
-        return None if owner is view.data and is_whole else owner
+        if owner is not view.data:
+            return owner
+        return None if is_whole else lend(owner)
 
     @property
     def flat(self) -> FlatIterator:
@@ -127,7 +130,7 @@ class PackedArray(Methods):
         """
         if not self._view.device.is_host:
             return self._view.data
-        words = self._view.data.view()
+        words = lend(self._view.data).view()
         words.flags.writeable = self._view.writeable and not buffers.overhangs(self._view.data)
         return words
 

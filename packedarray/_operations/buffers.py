@@ -14,6 +14,7 @@ from packedarray_kernels.core.device import View
 from packedarray_kernels.core.element import Element
 from packedarray_kernels.core.shapes import MAX_BITS, WORD_BITS, Shape, dense_strides
 from packedarray_kernels.core.views import address_of, bit_span, is_dense
+from packedarray_kernels.runtime.lending import lend
 
 from .. import _layout
 from .._devices import CPU, shared_bytes
@@ -176,7 +177,7 @@ def own_words(view: View) -> NDArray[np.uint32]:
     """Words of only the elements, dense and with the lowest bit first: the storage if it is so, or else a copy."""
     whole, spare = divmod(view.size * view.element.bits, WORD_BITS)
     first, shift = divmod(view.offset, WORD_BITS)
-    words: NDArray[np.uint32] = view.data[first : first + whole + (spare > 0)]
+    words: NDArray[np.uint32] = lend(view.data)[first : first + whole + (spare > 0)]
     if view.is_big or shift or not is_dense(view) or (spare and words[-1] >> spare):
         words = transfer.copy(view).data
     return words

@@ -138,6 +138,7 @@ def _compile_store(program: Store, refused: Refused, device: Device) -> Plan:
     own: dict[str, Any] = {"can_fault": int(any(node.can_fault for node in expression.nodes(value)))}
     own["only_copies"] = int(value.name == "array" and program.where is None)
     own["private"] = int(program.private or program.target != "given")
+    own["uniform"] = int(all(rule.kind != ARRAY for rule in rules[:source_count]) and program.where is None)
     if program.axis is not None:
         own["axis"] = program.axis
         rules.append(Rule(INDICES, INDEX.bits))

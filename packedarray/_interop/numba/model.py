@@ -28,6 +28,7 @@ from packedarray_kernels.core.element import Element
 from packedarray_kernels.core.shapes import Placement
 from packedarray_kernels.emit.access import Access
 from packedarray_kernels.runtime.fingerprint import FINGERPRINT, digest_of
+from packedarray_kernels.runtime.lending import lend
 
 from ... import _devices
 from ..._dtypes import BY_ELEMENT, DType, element_of, numpy_dtype
@@ -184,7 +185,7 @@ def _host_fields(array: Any) -> tuple[Any, ...]:
     view = array._view
     if not view.device.is_host:
         raise TypeError("a CPU kernel cannot take an array on a CUDA device: move it with to_device('cpu')")
-    words = view.data.view("=u4") if view.is_big else view.data  # Numba has no big-endian arrays.
+    words = view.data.view("=u4") if view.is_big else lend(view.data)  # Numba has no big-endian arrays.
     return words, view.shape, view.strides, view.offset
 
 

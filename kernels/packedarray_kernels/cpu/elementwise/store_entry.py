@@ -8,10 +8,11 @@ from ...core.shapes import MAX_BITS, WORD_BITS
 from ..python_objects.bound import ObjectField
 from ..python_objects.objects import Object, new_space, new_tuple
 from ..python_objects.operand_objects import new_view
-from ..runtime import team
+from ..runtime import alone, team
 from ..runtime.jit import define_function
 from ..simd.codec import LARGEST_GROUP, OVERREAD
 from ..simd.vectors import CACHE_LINE, IntegerField, Pointer, VectorBuilder
+from ..strided import single_elements
 from ..strided.call_operands import (
     BUFFER_BYTES,
     CHUNK_BYTES,
@@ -32,8 +33,10 @@ GIVEN, PACKED, ORDINARY, NONE = range(4)
 CACHED, STREAMING, CHECKING, VARIANT_COUNT = range(4)
 
 _MOST_SINGLE_STORES = 1 << 16  # Beyond this many indices, a scatter repays the time that Python takes to start it.
+_MOST_CACHED_BITS = 1 << 27  # But into 16 MiB or less, one thread that is alone is faster than a scatter on several.
 _MOST_TILED_SOURCES = 8  # Each takes a tile of scratch space.
 _MOST_HELD_BITS = 1 << 26  # 8 MiB of checked results.
+_LONG_ROW_BITS = 1 << 13  # Beside a dense row of this length, the atomics at its ends cost little.
 _SMALL_PART = 4  # A call of at most a quarter of a chunk gets smaller buffers, on the stack.
 
 
@@ -43,7 +46,8 @@ class StoreSettings(Settings):
     ``loop(target, streams, count, first index)`` gives whether it met a fault, and ``mask_loop`` writes ones where
     elements are to be stored. ``variant(number)`` is a Python function that gives the address of a variant of the loop.
     The loop's count is ``scale`` times the elements, so a loop on single bits can serve any width. Indices apply along
-    ``axis``, which is -1 if there are none. No other thread can see a ``private`` target.
+    ``axis``, which is -1 if there are none. No other thread can see a ``private`` target. A ``uniform`` store
+    has no array among its sources.
 
     If the plan ``takes_big`` arrays as they are, the variant's number also has ``VARIANT_COUNT`` times the bits of
     `Call.keep_big`.
@@ -57,6 +61,7 @@ class StoreSettings(Settings):
     streaming_bits = IntegerField()
     only_copies = IntegerField()
     private = IntegerField()
+    uniform = IntegerField()
     mask_loop = IntegerField()
     takes_big = IntegerField()
     variant = ObjectField()
@@ -99,7 +104,9 @@ def store_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
         call.refuse_if(settings.axis >= picked.ndim, Refusal.SHAPE)
         call.refuse_if(given & _meet(indices, target), Refusal.OVERLAP)
         many = indices.high - indices.low > _MOST_SINGLE_STORES * 64
-        call.refuse_if(given & picked.ndim.eq(1) & many, Refusal.MANY)
+        with b.when(given & picked.ndim.eq(1) & many):
+            in_cache = single_elements.suits(target) & (target.high - target.low <= _MOST_CACHED_BITS)
+            call.refuse_if(~(in_cache & alone.is_alone(settings, call.operands[sources])), Refusal.MANY)
         call.refuse_if(~picked.index_by(indices, picked.ndim - 1 - settings.axis), Refusal.INDEX)
     size = call.broadcast(sources + given.resize(64))
     is_new = mode.eq(PACKED) | mode.eq(ORDINARY)
@@ -189,7 +196,8 @@ def _run(call: Call, settings: StoreSettings, work: _StoreWork, size: Value) -> 
     checks = given & settings.can_fault.ne(0)
     work.buffered = overlaps | checks & one_chunk | settings.mask_loop.ne(0)
     piece = define_function(b, _piece)
-    target.private = 0
+    target.private = target.alone = 0
+    target.uniform = settings.uniform
     orders = call.keep_big(sources + 1, size, settings.takes_big.ne(0)) * VARIANT_COUNT
     work.loop = settings.loop
     with b.when(orders.ne(0)):
@@ -203,6 +211,8 @@ def _run(call: Call, settings: StoreSettings, work: _StoreWork, size: Value) -> 
     needed = ~(in_place.value & ~overlaps & settings.only_copies.ne(0))
     with b.when(needed), b.either(one_chunk & (size < FEW_ELEMENTS)) as (few, many):
         with few:
+            with b.when(given):
+                target.alone = alone.is_alone(settings, call.operands[sources])
             b.call_address(piece, 0, size, work.at)
         with many:
             at_once = in_order.value | overlaps | one_chunk & work.buffered.ne(0)
@@ -230,9 +240,42 @@ def _run(call: Call, settings: StoreSettings, work: _StoreWork, size: Value) -> 
                 work.loop = work.cached_loop
                 with b.when(work.variant.ne(CACHED) & work.held.eq(0)):
                     work.loop = settings.variant.ask(orders + work.variant)
-                helpers = call.recruit(most_pieces)
-                length = team.piece_length(size, most_pieces, helpers, multiple)
-                team.share(settings.board, helpers, length, size, piece, work.at)
+                _run_pieces(call, settings, work, piece, size, most_pieces, multiple)
+
+
+def _run_pieces(
+    call: Call,
+    settings: StoreSettings,
+    work: _StoreWork,
+    piece: Value,
+    size: Value,
+    most_pieces: Value,
+    multiple: Value,
+) -> None:
+    """Store alone, if that is possible and spares many atomics. Otherwise share the pieces between threads."""
+    b = call.b
+    target = work.walk(settings.source_count)
+    helpers = settings.recruit(most_pieces)
+    has_long_rows = target.ndim.eq(1) | (target.axis(0).length * target.bits >= _LONG_ROW_BITS)
+    has_atomics = ~(target.has_dense_rows & has_long_rows) | settings.mask_loop.ne(0)
+    writes = settings.target.eq(GIVEN) & work.variant.ne(CHECKING) & work.backwards.eq(0)
+    is_alone = b.variable(writes & has_atomics & (helpers <= alone.MOST_HELPERS))
+    with b.when(is_alone.value):
+        is_alone.value = alone.is_alone(settings, call.operands[settings.source_count])
+
+    def run(start: Value, stop: Value, is_still_alone: bool) -> None:
+        target.alone = is_still_alone
+        b.call_address(piece, start, stop, work.at)
+
+    with b.either(is_alone.value) as (in_batches, shared):
+        with in_batches:
+            call.movers.choose_lone_writer(target, size, settings.mask_loop.ne(0))
+            words = target.indices.eq(0).select(size.minimum(target.high - target.low >> 6), size)
+            length = team.rounded_share(size, words // alone.BATCH_WORDS + 1, multiple)
+            alone.in_batches(settings, call.operands[settings.source_count], size, length, run)
+        with shared:
+            length = team.piece_length(size, most_pieces, helpers, multiple)
+            team.share(settings.board, helpers, length, size, piece, work.at)
 
 
 def _is_worth_holding(settings: StoreSettings, work: _StoreWork, size: Value) -> Value:
@@ -374,4 +417,5 @@ def _store_chunk(
                 chosen = settings.mask_loop.eq(0).select(count.like(0), mask.address)
                 with b.when(chosen.ne(0)):
                     b.call_address(settings.mask_loop, chosen, streams, count, index)
-                b.call_address(target.mover, target.at, buffer, chosen, index, count)
+                mover = target.alone.eq(0).select(target.mover, target.lone_mover)
+                b.call_address(mover, target.at, buffer, chosen, index, count)

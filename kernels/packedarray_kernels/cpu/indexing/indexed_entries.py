@@ -22,7 +22,7 @@ from ...core.shapes import MAX_AXES, WORD_BITS, Placement
 from ...emit.access import Access
 from ...runtime import checked_sums
 from ...runtime.threads import HAS_GIL
-from ..python_objects.bound import ArrayField, Bound, ConstantField, ObjectField
+from ..python_objects.bound import ArrayField, ConstantField, ObjectField
 from ..python_objects.objects import Object, new_integer, thread_id
 from ..python_objects.operand_objects import KeyObject, ViewObject
 from ..runtime import team
@@ -50,7 +50,7 @@ def _access(element: Element, number: int) -> Access:
     return Access(element, _PLACEMENTS[number % _FLAT], bool(number & _BIG))
 
 
-class _Entry(Bound):
+class _Entry(team.Sharing):
     """``variant(number)`` compiles a loop, whose address ``known`` keeps. Values must be ``low`` to ``high``."""
 
     variant = ObjectField()
@@ -158,8 +158,6 @@ class _ListEntry(_Entry):
     takes_turns = IntegerField()
     holder = ArrayField()
     tally_bytes = IntegerField()
-    board = ArrayField()
-    recruit = ObjectField()
     locks = ArrayField()
     dtype = ObjectField()
     byte_dtype = ObjectField()
@@ -179,12 +177,6 @@ class _ListEntry(_Entry):
             with self.b.when(~is_undisturbed):
                 self.decline_if(self.holder[0].ne(thread_id(self.b)))
 
-    def helpers(self, most_pieces: Value) -> Value:
-        helpers = self.b.variable(0)
-        with self.b.when(most_pieces > 1):
-            helpers.value = self.recruit.ask(most_pieces)
-        return helpers.value
-
     def scan(self, kernel: Value, listed: _Run, low: Value, high: Value) -> tuple[Value, Value]:
         """Whether any of a list is below a range, and whether any is above."""
         scan = Scan.on_stack(self.b)
@@ -193,7 +185,7 @@ class _ListEntry(_Entry):
         scan.below = scan.above = 0
         with self.b.when(kernel.ne(0)):
             count = listed.stride.ne(0).select(listed.count, 1)  # A broadcast list has one value, however long it is.
-            helpers = self.helpers(most_pieces := count // _LEAST_SCANNED_PER_THREAD)
+            helpers = self.recruit(most_pieces := count // _LEAST_SCANNED_PER_THREAD)
             length = team.piece_length(count, most_pieces, helpers, low.like(1))
             self.run(kernel, count, count, helpers, length, scan.at)
         return scan.below.ne(0), scan.above.ne(0)
@@ -323,7 +315,7 @@ def _list_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
             job.values, job.value_stride = b.scratch(8).address, 0
             b.pointer(job.values)[0] = entry.checked_number(given[2])
     most_pieces = (~in_order.value).select(count // _LEAST_PER_THREAD, 1)
-    helpers = entry.helpers(most_pieces)
+    helpers = entry.recruit(most_pieces)
     job.count = count
     job.overflowed = 0
     needs_atomics = (variant % _FLAT).ne(_PLACEMENTS.index("whole"))
@@ -389,8 +381,6 @@ def _compile_lists(checked: Checked, trusted: bool = False) -> Plan:
         "holder": checked_sums.HOLDER,
         "reversible": int(writes.inverse is not None),
         "tally_bytes": indexed_loops.tally_element(writes, element).unpacked.bits // 8 if writes.atomic else 0,
-        "board": team.BOARD,
-        "recruit": team.recruit,
         "locks": indexed_loops.LOCKS,
         "dtype": unpacked,
         "byte_dtype": np.dtype(np.uint8),

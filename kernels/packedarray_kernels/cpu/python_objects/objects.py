@@ -241,6 +241,14 @@ class Object:
         dtype = self.b.pointer(self._field(offsets.ARRAY_DTYPE))
         return (dtype + offsets.DTYPE_BYTE_ORDER).load(8).eq(ord(">"))
 
+    def _has_flag(self, flag: int) -> Value:
+        return ((self.at + offsets.ARRAY_FLAGS).load(32) & flag).ne(0)
+
     @property
     def writeable(self) -> Value:
-        return ((self.at + offsets.ARRAY_FLAGS).load(32) & offsets.WRITEABLE_FLAG).ne(0)
+        return self._has_flag(offsets.WRITEABLE_FLAG)
+
+    @property
+    def is_unlent(self) -> Value:
+        """Whether it owns its memory, and lacks the mark of `lending.lend`."""
+        return self._has_flag(offsets.OWN_DATA_FLAG) & self._field(offsets.ARRAY_WEAK_REFERENCES).eq(0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import platform
+import weakref
 
 import numpy as np
 from numpy._core import multiarray
@@ -24,8 +25,10 @@ ARRAY_SHAPE = _HEADER_BYTES + 16
 ARRAY_STRIDES = _HEADER_BYTES + 24
 ARRAY_DTYPE = _HEADER_BYTES + 40
 ARRAY_FLAGS = _HEADER_BYTES + 48
+ARRAY_WEAK_REFERENCES = np.ndarray.__weakrefoffset__
 DTYPE_BYTE_ORDER = _HEADER_BYTES + 10
 WRITEABLE_FLAG = 0x400  # NPY_ARRAY_WRITEABLE
+OWN_DATA_FLAG = 0x4  # NPY_ARRAY_OWNDATA
 _EMPTY_PLACE = 184  # Of PyArray_Empty, in the table of functions that NumPy keeps the same for every extension module.
 
 
@@ -45,7 +48,7 @@ def slot_offset(cls: type, name: str) -> int:
     """Found by looking at an instance, so that it holds however CPython orders slots."""
     probe: object = object.__new__(cls)
     marker = object()
-    setattr(probe, name, marker)
+    object.__setattr__(probe, name, marker)  # The class may be frozen.
     for offset in range(_HEADER_BYTES, cls.__basicsize__, POINTER_BYTES):
         if _word_at(id(probe) + offset) == id(marker):
             return offset
@@ -99,6 +102,10 @@ def check() -> None:
     require("a dtype's byte order", orders, [b"=", b">"])
     writeable = [bool(integer(x, ARRAY_FLAGS) & WRITEABLE_FLAG) for x in pair]
     require("an array's writeable flag", writeable, [True, False])
+    owning = [bool(integer(x, ARRAY_FLAGS) & OWN_DATA_FLAG) for x in (array.base, array)]
+    require("an array's flag for owning its data", owning, [True, False])
+    mark = weakref.ref(array)
+    require("an array's weak references", [words(x, ARRAY_WEAK_REFERENCES, 1) for x in pair], [[id(mark)], [0]])
     # NumPy keeps the strides just after the shape. Checking that first spares us following a wild pointer.
     (shape,), (strides,) = words(array, ARRAY_SHAPE, 1), words(array, ARRAY_STRIDES, 1)
     require("an array's shape", strides - shape, 2 * POINTER_BYTES)

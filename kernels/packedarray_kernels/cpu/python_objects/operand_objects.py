@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...core.builder import Value
-from ...core.device import View
+from ...core.device import Form, View
 from ..simd.vectors import Pointer
 from .objects import Object, new_instance, new_integer
 
@@ -24,6 +24,11 @@ class ViewObject:
         """
         words = self._view.slot(View, "data")
         return words.data, words.is_big_endian
+
+    @property
+    def has_unlent_words(self) -> Value:
+        """Whether only the library can reach the storage. A view that is not packed is of a user's array."""
+        return self._view.slot(View, "data").is_unlent & self.form.slot(Form, "packed").truth()
 
     @property
     def form(self) -> Object:

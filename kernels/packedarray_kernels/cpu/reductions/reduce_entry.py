@@ -177,7 +177,7 @@ class _Shares:
             alone.value = settings.settles(b.pointer(work.results)[0])
         shares_rows = (most_copies > count) & (count < _ROWS_FOR_ALL)
         most_pieces = alone.value.select(size.like(1), shares_rows.select(most_copies, most_pieces.minimum(count)))
-        self.helpers.value = self.call.recruit(most_pieces)
+        self.helpers.value = self.call.settings.recruit(most_pieces)
         multiple = shares_rows.select(size.like(PIECE_MULTIPLE), work.depth)
         self.length.value = team.piece_length(size, most_pieces, self.helpers.value, multiple)
         with b.when(shares_rows):
@@ -188,7 +188,7 @@ class _Shares:
         work = self.work
         most_pieces, most_copies = self._most()
         strips = (work.result_count - 1) // strip_width(self.settings) + 1
-        self.helpers.value = self.call.recruit(most_pieces.minimum(strips * most_copies.maximum(1)))
+        self.helpers.value = self.call.settings.recruit(most_pieces.minimum(strips * most_copies.maximum(1)))
         helpers = self.helpers.value
         wanted = helpers.eq(0).select(strips.like(1), (helpers + 1) * _PIECES_PER_THREAD // strips)
         work.piece = (work.depth - 1) // wanted.minimum(most_copies).maximum(1) + 1

@@ -3,7 +3,7 @@
 Waking a thread, or handing it the GIL, can take longer than a whole matrix-vector product. So the caller
 posts its job on a *board* and starts on it at once, helpers claim pieces as they arrive, and a helper watches
 the board for a fraction of a millisecond before it goes back to sleep. There is one board: a caller that finds
-it taken works alone. It is taken and given up in compiled code, where no interrupt can come between.
+it taken works by itself. It is taken and given up in compiled code, where no interrupt can come between.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from ...core.builder import Value
 from ...core.programs import Operands, Plan
 from ...runtime import threads
 from ...runtime.interrupts import start_thread
-from ..python_objects.bound import python_function
+from ..python_objects.bound import ArrayField, Bound, ObjectField, python_function
 from ..python_objects.objects import Object, new_integer, without_gil
 from ..simd.vectors import Pointer, VectorBuilder
 from .jit import Emitter, define_function, run_time_pointers
@@ -30,11 +30,12 @@ from .jit import Emitter, define_function, run_time_pointers
 # The board's slots: the job, whether a caller has the board, and two counts of pieces on cache lines of their own.
 _FUNCTION, _JOB, _SIZE, _LENGTH, _HELPERS, _TAKEN = range(6)
 _UNCLAIMED, _UNFINISHED = 16, 32
+_DETACHED = 48  # How many calls are running without the GIL. Only a thread that holds the GIL uses this slot.
 _PIECES_PER_THREAD = 32  # Enough that a thread which is held up delays the call by little.
 # About 200 microseconds of watching, with and without a pause instruction in each turn.
 _PAUSED_SPINS, _BARE_SPINS = 8_000, 200_000
 
-BOARD = np.zeros(48, np.int64)
+BOARD = np.zeros(_DETACHED + 1, np.int64)
 _alarms: list[threading.Lock] = []
 _starting = threading.Lock()
 
@@ -91,7 +92,26 @@ def _help(b: VectorBuilder, board_array: Pointer, arguments: Pointer) -> Value:
 def piece_length(size: Value, most_pieces: Value, helpers: Value, multiple: Value) -> Value:
     """How much of ``size`` a thread claims at a time."""
     pieces = helpers.eq(0).select(size.like(1), most_pieces.minimum((helpers + 1) * _PIECES_PER_THREAD))
+    return rounded_share(size, pieces, multiple)
+
+
+def rounded_share(size: Value, pieces: Value, multiple: Value) -> Value:
+    """The least length, of those that are such a multiple, at which so many pieces cover ``size``."""
     return ((size - 1) // (pieces * multiple) + 1) * multiple
+
+
+@contextlib.contextmanager
+def detached(board: Pointer) -> Iterator[None]:
+    """Let go of the GIL to work on arrays. `alone` relies on every such kernel being counted here."""
+    board[_DETACHED] += 1
+    with without_gil(board.builder):
+        yield
+    board[_DETACHED] -= 1
+
+
+def is_idle(board: Pointer) -> Value:
+    """Whether no call is `detached`."""
+    return board[_DETACHED].eq(0)
 
 
 def share(board: Pointer, helpers: Value, length: Value, size: Value, function: Value, job: Pointer) -> None:
@@ -100,8 +120,8 @@ def share(board: Pointer, helpers: Value, length: Value, size: Value, function: 
     together = b.variable(helpers.ne(0))
     with b.when(together.value):
         together.value = _swapped(board, _TAKEN, size.like(0), size.like(1))
-    with without_gil(b), b.either(together.value) as (shared, alone):
-        with alone:
+    with detached(board), b.either(together.value) as (shared, unshared):
+        with unshared:
             b.call_address(function, 0, size, job)
         with shared:
             pieces = (size + length - 1) // length
@@ -134,6 +154,23 @@ def recruit(most_pieces: int) -> int:
             with contextlib.suppress(RuntimeError):  # Another caller has just woken this helper.
                 alarm.release()
     return count
+
+
+class Sharing(Bound):
+    """The settings of an entry that may share its work."""
+
+    board = ArrayField()
+    recruiter = ObjectField()
+
+    @classmethod
+    def function(cls, emit: Emitter, specialisation: tuple[Hashable, ...], **values: object) -> Callable[..., Any]:
+        return super().function(emit, specialisation, board=BOARD, recruiter=recruit, **values)
+
+    def recruit(self, most_pieces: Value) -> Value:
+        helpers = self.b.variable(0)
+        with self.b.when(most_pieces > 1):
+            helpers.value = self.recruiter.ask(most_pieces)
+        return helpers.value
 
 
 def _serve(alarm: threading.Lock, watch: Plan, number: int) -> None:

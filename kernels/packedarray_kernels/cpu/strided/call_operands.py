@@ -20,7 +20,7 @@ from ...core.element import INDEX
 from ...core.expression import Expression
 from ...core.programs import Operands, Plan, Refusal, Refused
 from ...core.shapes import MAX_AXES, MAX_BITS
-from ..python_objects.bound import ArrayField, Bound, ObjectField
+from ..python_objects.bound import ArrayField, ObjectField
 from ..python_objects.objects import Object, new_integer
 from ..runtime import team
 from ..runtime.jit import Emitter
@@ -70,7 +70,7 @@ def chunk_length(bits: int) -> int:
     return CHUNK_BYTES * 8 // (bits * GROUP) * GROUP
 
 
-class Settings(Bound):
+class Settings(team.Sharing):
     """The fixed part of a call."""
 
     loop = IntegerField()
@@ -80,8 +80,6 @@ class Settings(Bound):
     rules = ArrayField()
     mover_table = ArrayField()
     compile_mover = ObjectField()
-    board = ArrayField()
-    recruit = ObjectField()
     refused = ObjectField()
 
     def rule(self, k: Value) -> RuleRecord:
@@ -101,8 +99,6 @@ class Settings(Bound):
             "rules": np.array(rules, np.int64),
             "mover_table": movers.ADDRESSES,
             "compile_mover": movers.address_of,
-            "board": team.BOARD,
-            "recruit": team.recruit,
             "refused": refuse,
         } | own
         return cls.function(entry, (), **values)
@@ -244,9 +240,3 @@ class Call:
             rows = size.like(_ROW_COST) // walk.axis(0).length
             cost.value += walk.bits + rows + walk.has_dense_rows.select(size.like(0), _ELEMENT_COST)
         return size // (self.settings.thread_bits // cost.value + 1)
-
-    def recruit(self, most_pieces: Value) -> Value:
-        helpers = self.b.variable(0)
-        with self.b.when(most_pieces > 1):
-            helpers.value = self.settings.recruit.ask(most_pieces)
-        return helpers.value

@@ -15,17 +15,22 @@ from ...core.builder import Value
 from ..python_objects.objects import Object
 from ..runtime.jit import Emitter, function_address
 from ..simd.vectors import Pointer, VectorBuilder
-from . import big_order, reading, selecting, writing
+from . import big_order, reading, selecting, single_elements, writing
 from .patterns import LONGEST_DENSE_ROW, Pattern, pattern_code, read_pattern
 from .transposing import WIDEST_BITS, read_tile
 from .walks import Walk
 
 LEAST_FOR_PATTERNS = 8192  # Fewer elements do not repay the compiling.
 _LEAST_FOR_SELECTING = 2048
-_LEAST_GATHERED = 128  # In a row, which is packed in whole groups.
-_MOST_UNPACKED_PER_INDEX = 16  # Unpacking this many takes as long as picking one from its word.
+_LEAST_SINGLE_ROW = 8  # Shorter rows would leave `single_elements` no vectors to work on.
+_MOST_UNPACKED_PER_INDEX = 4  # Unpacking this many takes as long as picking one from its word.
 _LEAST_TILE_ROWS, _LEAST_TILE_COLUMNS = 8, 32
+_FURTHEST_BY_WORDS = 64  # Elements up to this many bits apart are written a word at a time.
 _WIDTHS = 65
+
+
+def _suits_singly(walk: Walk, size: Value) -> Value:
+    return (size >= _LEAST_FOR_SELECTING) & (walk.axis(0).length >= _LEAST_SINGLE_ROW) & single_elements.suits(walk)
 
 
 def _choose_reader(
@@ -49,8 +54,8 @@ def _choose_reader(
     for suits, kind in [(close, _WINDOWS), (stride.eq(0), _REPEATED), (stride.eq(bits), _DENSE), (indexed, _INDEXED)]:
         number.value = suits.select(bits.like(kind), number.value)
     count = walk.axis(0).length
-    gathers = indexed & (size >= LEAST_FOR_PATTERNS) & (count >= _LEAST_GATHERED) & (bits <= WIDEST_BITS)
-    number.value = (gathers & (walk.high + 64 <= walk.readable_end)).select(bits + _GATHERING, number.value)
+    far_apart = (number.value.eq(_STRIDED) | indexed) & by_rows.eq(0)
+    number.value = (far_apart & _suits_singly(walk, size)).select(bits + _READ_SINGLY, number.value)
     with b.when(indexed & (size >= _LEAST_FOR_SELECTING) & walk.index_stride.eq(bits)):
         limit = walk.index_limit
         fits = (bits <= WIDEST_BITS) & (limit * bits.maximum(8) <= selecting.LONGEST_UNPACKED_BITS)
@@ -88,14 +93,16 @@ _BY_WIDTH: list[tuple[Emitter, *tuple[Hashable, ...]]] = [
     (writing.write_each, True),
     (read_tile, False),
     (read_tile, True),
-    (selecting.read_gathering,),
+    (single_elements.read_singly,),
+    (single_elements.write_singly,),
     (selecting.read_unpacking,),
     (big_order.reorder_loop, False),
     (big_order.reorder_loop, True),
 ]
 _COUNT = len(_GENERAL) + len(_BY_WIDTH) * _WIDTHS
 _FIRSTS = range(len(_GENERAL), _COUNT, _WIDTHS)
-_WRITE_STRIDED, _WRITE_INDEXED, _TILE, _BIG_TILE, _GATHERING, _UNPACKING, _FROM_BIG, _TO_BIG = _FIRSTS
+_WRITE_STRIDED, _WRITE_INDEXED, _TILE, _BIG_TILE, _READ_SINGLY, _WRITE_SINGLY = _FIRSTS[:6]
+_UNPACKING, _FROM_BIG, _TO_BIG = _FIRSTS[6:]
 
 ADDRESSES = np.zeros(_COUNT, np.int64)
 
@@ -147,6 +154,13 @@ class Movers:
     def choose_writer(self, walk: Walk, masked: Value) -> None:
         with self._unless_big(walk, _WRITE_BIG, _TO_BIG):
             self._choose_writer(walk, masked)
+        walk.lone_mover = walk.mover
+
+    def choose_lone_writer(self, walk: Walk, size: Value, masked: Value) -> None:
+        """Set ``lone_mover``, if a call that is alone has a faster one than `choose_writer` gave."""
+        far_apart = walk.axis(0).list_stride.ne(0) | (walk.axis(0).stride > _FURTHEST_BY_WORDS)
+        with self.b.when(far_apart & ~masked & _suits_singly(walk, size)):
+            walk.lone_mover = self.address(walk.bits + _WRITE_SINGLY)
 
     def _choose_reader(self, walk: Walk, size: Value, by_rows: bool) -> None:
         b = self.b
@@ -177,7 +191,7 @@ class Movers:
         is_machine_width = (bits & bits - 1).eq(0) & (bits & 7).eq(0)
         whole_bytes = is_machine_width & ((stride | walk.start) & 7).eq(0)
         width = (is_machine_width | bits.eq(1)).select(bits, 0)
-        close = (stride >= bits) & (stride <= 64) & (~whole_bytes | stride.eq(bits))
+        close = (stride >= bits) & (stride <= _FURTHEST_BY_WORDS) & (~whole_bytes | stride.eq(bits))
         by_words = masked.resize(64) * 2 + (stride >= bits * 2).resize(64) + _WRITE_WORDS
         spaced = close.select(by_words, width + _WRITE_STRIDED)
         number = (stride.eq(bits) & ~masked).select(bits.like(_WRITE_DENSE), spaced)

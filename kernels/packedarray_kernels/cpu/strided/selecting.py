@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from ...core.builder import Value
 from ...core.element import Element
 from ..simd import codec
@@ -81,49 +79,6 @@ def read_kept(b: VectorBuilder, operand: Pointer, buffer: Pointer, start: Value,
     return each_row(walk, buffer, start, count, pitch, emit)
 
 
-def _append_gathered(
-    out: Appender, buffers: list[Pointer], length: Value, bits: int, load: Callable[[Value], Value]
-) -> None:
-    """Append the low bits of ``load(k)`` for each ``k``. They are put in whole lanes first, and packed as vectors."""
-    b = out.b
-    gathered, packed = buffers
-    group = codec.group_size(bits)
-    lane_bits = Element("u", bits).unpacked.bits
-    lane_bytes = lane_bits // 8
-    with b.loop(0, length, _GATHERED) as done:
-        wanted = (length - done).minimum(_GATHERED)
-        for together, first, stop in [(4, length.like(0), wanted & -4), (1, wanted & -4, wanted)]:
-            with b.loop(first, stop, together) as start:
-                for k in (start + more for more in range(together)):
-                    (gathered + k * lane_bytes).store(load(done + k).resize(lane_bits))
-        with b.loop(0, wanted, group) as k:
-            codec.encode(packed + (k >> 3) * bits, (gathered + k * lane_bytes).load(lane_bits, group), bits)
-        out.append_stream(packed.address * 8, wanted * bits)
-
-
-def _gathering_buffers(b: VectorBuilder, bits: int) -> list[Pointer]:
-    return [b.scratch(_GATHERED * Element("u", bits).unpacked.bits // 8 + 2 * codec.OVERREAD) for _ in range(2)]
-
-
-def read_gathering(
-    b: VectorBuilder, operand: Pointer, buffer: Pointer, start: Value, count: Value, pitch: Value, bits: int
-) -> Value:
-    """For rows with an index for each element. It may read up to 64 bits past the last."""
-    walk = Walk(operand)
-    buffers = _gathering_buffers(b, bits)
-    moved_by = walk.index_reader()
-    window_bits = Element("u", bits + 7).unpacked.bits
-
-    def emit(out: Appender, first_bit: Value, first_index: Value, length: Value) -> None:
-        def load(k: Value) -> Value:
-            bit = first_bit + moved_by(first_index + k * 8)
-            return b.pointer(bit >> 3).load(window_bits).resize(64) >> (bit & 7)
-
-        _append_gathered(out, buffers, length, bits, load)
-
-    return each_row(walk, buffer, start, count, pitch, emit)
-
-
 def read_unpacking(
     b: VectorBuilder, operand: Pointer, buffer: Pointer, start: Value, count: Value, pitch: Value, bits: int
 ) -> Value:
@@ -135,7 +90,7 @@ def read_unpacking(
     limit = walk.index_limit
     row = b.scratch((limit + group) * lane_bytes)
     unpacked_from = b.variable(-1)
-    _, packed = buffers = _gathering_buffers(b, bits)
+    gathered, packed = (b.scratch(_GATHERED * lane_bytes + 2 * codec.OVERREAD) for _ in range(2))
     index_at = walk.index_reader(stride=1)
 
     def emit(out: Appender, first_bit: Value, first_index: Value, length: Value) -> None:
@@ -145,10 +100,15 @@ def read_unpacking(
             with b.loop(0, wanted, group) as k:
                 (row + (done + k) * lane_bytes).store(codec.decode(packed + (k >> 3) * bits, element, group))
         unpacked_from.value = first_bit
-
-        def load(k: Value) -> Value:
-            return (row + index_at(first_index + k * 8) * lane_bytes).load(8 * lane_bytes)
-
-        _append_gathered(out, buffers, length, bits, load)
+        with b.loop(0, length, _GATHERED) as done:
+            wanted = (length - done).minimum(_GATHERED)
+            for together, first, stop in [(4, length.like(0), wanted & -4), (1, wanted & -4, wanted)]:
+                with b.loop(first, stop, together) as start:
+                    for k in (start + more for more in range(together)):
+                        place = row + index_at(first_index + (done + k) * 8) * lane_bytes
+                        (gathered + k * lane_bytes).store(place.load(8 * lane_bytes))
+            with b.loop(0, wanted, group) as k:
+                codec.encode(packed + (k >> 3) * bits, (gathered + k * lane_bytes).load(8 * lane_bytes, group), bits)
+            out.append_stream(packed.address * 8, wanted * bits)
 
     return each_row(walk, buffer, start, count, pitch, emit)

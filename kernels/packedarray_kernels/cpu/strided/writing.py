@@ -1,7 +1,8 @@
 """The movers that copy a dense buffer into a view.
 
 ``write(walk, buffer, chosen, start, count)`` stores only the bits that are 1 in ``chosen``, if that is not null. A word
-that also holds other elements takes one compare-and-swap, and none if it would not change.
+that also holds other elements takes one compare-and-swap, and none if it would not change,
+or if no other thread can reach it.
 """
 
 from __future__ import annotations
@@ -29,13 +30,26 @@ def _side_by_side(words: Sequence[Value]) -> Value:
     return words[0] if len(words) == 1 else words[0].resize(128) | words[1].resize(128) << 64
 
 
-def _committer(walk: Walk, start: Value, count: Value, unit_bits: int = 64) -> Committer:
+class _Owned:
+    """The bits that no other thread writes while a mover stores a range of elements. There may be none."""
+
+    def __init__(self, walk: Walk, start: Value, count: Value) -> None:
+        b = walk.b
+        low, high = b.variable(0), b.variable(0)
+        with b.either(walk.alone.ne(0)) as (alone, in_company):
+            with alone:
+                low.value, high.value = walk.low, walk.high
+            with in_company, b.when(walk.private.ne(0)):
+                low.value, high.value = walk.locate(start).bit, walk.locate(start + count - 1).bit
+        self._low, self._length = low.value, high.value - low.value
+
+    def has(self, bit: Value, length: Value | int) -> Value:
+        """Whether they include so many bits from this one."""
+        return (bit - self._low).less((self._length - length + 1).maximum(0), signed=False)
+
+
+def _committer(b: VectorBuilder, owned: _Owned, unit_bits: int = 64) -> Committer:
     """A function ``commit(bit, masks, values)``, which stores under a mask in each word of an aligned unit."""
-    b = walk.b
-    low, width = b.variable(0), b.variable(0)
-    with b.when(walk.private.ne(0)):  # Only the first and last units can then be another thread's too.
-        low.value = walk.locate(start).bit + 1
-        width.value = (walk.locate(start + count - 1).bit - unit_bits - low.value).maximum(0)
 
     def commit(bit: Value, masks: Sequence[Value], values: Sequence[Value]) -> None:
         at = b.pointer(bit >> 3)
@@ -46,8 +60,8 @@ def _committer(walk: Walk, start: Value, count: Value, unit_bits: int = 64) -> C
             changes = [(word ^ value) & mask for word, value, mask in zip(old, values, masks, strict=True)]
             new = list(map(operator.xor, old, changes))
             pending.value = b.constant(0, 1)
-            with b.either((bit - low.value).less(width.value, signed=False)) as (owned, shared):
-                with owned:
+            with b.either(owned.has(bit, unit_bits)) as (own, shared):
+                with own:
                     for k, word in enumerate(new):
                         at[k] = word
                 with shared, b.when(functools.reduce(operator.or_, changes).ne(0)):
@@ -64,7 +78,7 @@ def write_dense(
     """For rows with no gaps, and no ``chosen``. Short rows that share a word are merged first."""
     walk = Walk(operand)
     source = b.variable(buffer.address * 8)
-    commit = _committer(walk, start, count)
+    commit = _committer(b, _Owned(walk, start, count))
     word, mask, bits = (b.variable(0) for _ in range(3))  # What is yet to be stored in one word.
 
     def flush() -> None:
@@ -126,7 +140,7 @@ def write_words(
 ) -> None:
     """For rows whose elements are in order and at most a word apart. Each word's mask is the last one's, shifted.
 
-    The masks repeat, so a long row takes them from a table.
+    The masks repeat, so a long row takes them from a table. If the walk is ``uniform``, so do the values.
     If the row is ``sparse``, gaps take half of it or more, and so one load gives all of a word's bits.
     """
     walk = Walk(operand)
@@ -134,14 +148,17 @@ def write_words(
     unit_bits = 128 if "+cx16" in b.features else 64
     bits = walk.bits
     stride = walk.axis(0).stride
-    commit = _committer(walk, start, count, unit_bits)
+    owned = _Owned(walk, start, count)
+    commit = _committer(b, owned, unit_bits)
     pattern, _ = spaced_mask(b, bits, stride, bits.like(63))
     drift = (b.constant(64, 32) % stride.resize(32)).resize(64)
     half_field = ones(bits) >> 1
     phase, unit = b.variable(0), b.variable(0)
     lanes = range(unit_bits // 64)
     period = (stride >> b.trailing_zeros(stride)) * len(lanes)
-    table, table_words = b.scratch(8 * _TABLE_WORDS), period.like(_TABLE_WORDS) // period * period
+    table_words = period.like(_TABLE_WORDS) // period * period
+    table, values = b.scratch(8 * _TABLE_WORDS), b.scratch(8 * _TABLE_WORDS)
+    masks = b.scratch(8 * _TABLE_WORDS) if masked else table
 
     def taken(stream: Pointer, places: Value) -> Value:
         words = stream + (source.value >> 3)
@@ -154,14 +171,37 @@ def write_words(
         phase.value = phase.value - drift + (phase.value < drift).select(stride, 0)
         return places
 
+    def take(places: Value) -> tuple[Value, Value]:
+        """The mask and the values for one word."""
+        found = taken(chosen, places) if masked else places, taken(buffer, places)
+        source.value += b.count_ones(places)
+        return found
+
     def write(places_of_words: Sequence[Value]) -> None:
-        masks, values = [], []
-        for places in places_of_words:
-            masks.append(taken(chosen, places) if masked else places)
-            values.append(taken(buffer, places))
-            source.value += b.count_ones(places)
-        commit(unit.value, masks, values)
+        commit(unit.value, *zip(*map(take, places_of_words), strict=True))
         unit.value += unit_bits
+
+    def deposit_table(word_count: Value) -> None:
+        with b.either(stride.eq(bits) & int(masked and not sparse)) as (dense, spaced):
+            with dense:
+                for words, stream in [(masks, chosen), (values, buffer)]:
+                    copy_words(words, stream.address * 8 + source.value, word_count)
+                source.value += word_count * 64
+            with spaced, b.loop(0, word_count, len(lanes)) as k:
+                for lane in lanes:
+                    mask, values[k + lane] = take(table[k + lane])
+                    if masked:
+                        masks[k + lane] = mask
+
+    def write_table(word_count: Value) -> None:
+        with b.either(owned.has(unit.value, word_count * 64)) as (own, shared):
+            with own, b.loop(0, word_count * 8, unit_bits // 8) as byte:
+                at = word_at(b, unit.value) + byte
+                old, mask, new = (x.load(64, len(lanes)) for x in (at, masks + byte, values + byte))
+                at.store(old ^ (old ^ new) & mask)
+            with shared, b.loop(0, word_count, len(lanes)) as k:
+                commit(unit.value + k * 64, *([x[k + lane] for lane in lanes] for x in (masks, values)))
+        unit.value += word_count * 64
 
     def below(bit_count: Value) -> Value:
         return (bit_count > 0).select(ones(bit_count.maximum(1).minimum(64)), 0)
@@ -176,11 +216,13 @@ def write_words(
             with b.when(end - unit.value > table_words * 64 * _LEAST_TABLE_USES):
                 with b.loop(0, table_words) as k:
                     table[k] = next_places()
-                with (
-                    b.repeat_while(lambda: end - unit.value > table_words * 64),
-                    b.loop(0, table_words, len(lanes)) as k,
-                ):
-                    write([table[k + lane] for lane in lanes])
+                first_unit, last_unit = unit.value, end - 1 & -unit_bits
+                with b.repeat_while(lambda: unit.value < last_unit):
+                    word_count = table_words.minimum(last_unit - unit.value >> 6)
+                    with b.when(unit.value.eq(first_unit) | word_count.ne(table_words) | walk.uniform.eq(0)):
+                        deposit_table(word_count)
+                    write_table(word_count)
+                phase.value = stride - 1 - (unit.value - first - 1) % stride
             with b.repeat_while(lambda: unit.value < end - unit_bits):
                 write([next_places() for _ in lanes])
 
@@ -199,7 +241,7 @@ def write_each(
     walk = Walk(operand)
     source = b.variable(0)
     bits = b.integer(width or walk.bits)
-    commit = _committer(walk, start, count)
+    commit = _committer(b, _Owned(walk, start, count))
     moved_by = walk.index_reader()
     stride = walk.axis(0).list_stride if indexed else walk.axis(0).stride
     mask = ones(bits)

@@ -1,0 +1,127 @@
+"""Writes that skip their atomics: they give the same values, and are never taken while another writer can exist."""
+
+import pickle
+import threading
+import weakref
+
+import numba
+import numpy as np
+import pytest
+
+import packedarray as pk
+from packedarray_kernels.cpu.runtime import team
+from packedarray_kernels.runtime.threads import HAS_GIL
+from tests.support import random_values, slow_unless
+
+SIZE = 1 << 15
+
+
+def keys(rng):
+    indices = rng.integers(-SIZE, SIZE, 5000)
+    indices[:4] = 0, SIZE - 1, -1, -SIZE
+    return [np.s_[::2], np.s_[-2::-3], np.s_[5::7], indices, np.repeat(indices, 20), rng.random(SIZE) < 0.4]
+
+
+WIDTHS = [pk.bool_, pk.int3, pk.int4, pk.uint5, pk.uint8, pk.uint12, pk.int16, pk.int25, pk.uint26]
+
+
+@pytest.mark.parametrize("dtype", slow_unless([pk.uint12], WIDTHS), ids=str)
+def test_an_array_of_our_own_gets_numpys_values_and_keeps_its_neighbours(dtype):
+    rng = np.random.default_rng(dtype.bits)
+    expected = random_values(rng, dtype, SIZE + 6)
+    whole = pk.asarray(expected, dtype)
+    for key in keys(rng):
+        for values in (random_values(rng, dtype, expected[3:-3][key].shape), dtype.dtype.type(dtype.max)):
+            expected[3:-3][key] = whole[3:-3][key] = values
+            np.testing.assert_array_equal(whole, expected)
+        np.testing.assert_array_equal(whole[3:-3][key], expected[3:-3][key])
+    columns = rng.integers(0, 128, 40)
+    for key in (np.s_[:, columns], np.s_[:, 1:], np.s_[::-1, ::6]):
+        values = random_values(rng, dtype, expected[:SIZE].reshape(-1, 128)[key].shape)
+        expected[:SIZE].reshape(-1, 128)[key] = whole[:SIZE].reshape(-1, 128)[key] = values
+        np.testing.assert_array_equal(whole, expected)
+
+
+def test_the_last_of_duplicates_wins_across_batches():
+    rng = np.random.default_rng(0)
+    indices, values = rng.integers(0, 999, 2_500_000), random_values(rng, pk.uint12, 2_500_000)
+    a, expected = pk.zeros(999, pk.uint12), np.zeros(999, np.uint16)
+    a[indices] = expected[indices] = values
+    np.testing.assert_array_equal(a, expected)
+
+
+@numba.njit(nogil=True)
+def count_up(a, rounds):
+    """Store 1, 2, 3 and so on into element 1. Gives how often a value had changed just before the next."""
+    lost = 0
+    for k in range(rounds):
+        lost += pk.atomic.exchange(a, 1, (k + 1) % 16) != k % 16
+    return lost
+
+
+def loses_a_store(a, other_name):
+    """Write the even elements again and again, while a kernel on another thread writes element 1."""
+    count_up(other_name, 0)
+    found = []
+    indices, values = np.zeros(1 << 14, np.int64), np.arange(1 << 14, dtype=np.uint8) % 16
+    a[indices] = values
+    thread = threading.Thread(target=lambda: found.append(count_up(other_name, 16 * 200_000)))
+    thread.start()
+    while thread.is_alive():
+        a[indices] = values
+    return found[0] > 0
+
+
+HANDED_OUT = {
+    "to a kernel": lambda a: a,
+    "as a view to a kernel": lambda a: a[:8],
+    "as words": lambda a: pk.frombuffer(a.words, a.dtype),
+    "as a base": lambda a: pk.frombuffer(a[1:].base, a.dtype),
+    "by pickle": lambda a: pickle.loads(pickle.dumps(a, 5, buffer_callback=(kept := []).append), buffers=kept),
+}
+
+
+@pytest.mark.parametrize("way", HANDED_OUT)
+def test_memory_that_was_handed_out_keeps_its_atomics(way):
+    a = pk.zeros(64, pk.uint4)
+    other_name = HANDED_OUT[way](a)
+    assert np.shares_memory(a, other_name)
+    assert not loses_a_store(a, other_name)
+
+
+@pytest.mark.skipif(not HAS_GIL or pk.get_num_threads() < 2, reason="needs a GIL, and two cores")
+def test_control_memory_that_is_taken_unmarked_loses_a_store():
+    arrays = (pk.zeros(64, pk.uint4) for _ in range(50))
+    assert any(loses_a_store(a, pk.frombuffer(a._view.data, a.dtype)) for a in arrays)
+
+
+def test_every_attribute_that_shares_the_memory_marks_it():
+    sharing = []
+    for name in (name for name in dir(pk.PackedArray) if not name.startswith("_")):
+        a = pk.zeros((8, 8), pk.uint8)[1:]
+        given = getattr(a, name, None)
+        if isinstance(given, np.ndarray) and np.may_share_memory(given, a._view.data):
+            sharing.append(name)
+        assert bool(weakref.getweakrefcount(a._view.data)) == (name in sharing), name
+    assert sharing == ["base", "words"]
+
+
+def test_the_mark_keeps_no_memory_alive():
+    a = pk.zeros(64, pk.uint4)
+    words = weakref.ref(a.words.base)
+    del a
+    assert words() is None
+
+
+@pytest.mark.slow
+def test_a_call_is_not_alone_while_another_of_ours_runs_without_the_gil():
+    """A scatter lets go of the GIL, and counts in an element next to the one that the main thread keeps storing."""
+    a = pk.zeros(1 << 22, pk.uint12)
+    at_zero, at_one, values = np.zeros(1 << 14, np.int64), np.ones(1_000_001, np.int64), np.arange(1 << 14) % 999
+    a[at_zero] = values
+    thread = threading.Thread(target=lambda: [pk.scatter(a, at_one, 1, op="add", overflow="wrap") for _ in range(5)])
+    thread.start()
+    while thread.is_alive():
+        a[at_zero] = values
+    assert a[1] == 5 * len(at_one) % 4096
+    assert team.BOARD[-1] == 0, "a call was never counted out, so no later one can be alone"

@@ -136,7 +136,8 @@ def _compile_store(program: Store, refused: Refused, device: Device) -> Plan:
     source_count = len(rules)
     rules.append(Rule(ARRAY, element.bits))
     own: dict[str, Any] = {"can_fault": int(any(node.can_fault for node in expression.nodes(value)))}
-    own["only_copies"] = int(value.name == "array" and program.where is None)
+    rewrites_truth = element.boolean and element.bits > 1  # Any bits that are not zero become 1.
+    own["only_copies"] = int(value.name == "array" and program.where is None and not rewrites_truth)
     own["private"] = int(program.private or program.target != "given")
     own["uniform"] = int(all(rule.kind != ARRAY for rule in rules[:source_count]) and program.where is None)
     if program.axis is not None:

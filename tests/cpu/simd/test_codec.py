@@ -39,22 +39,27 @@ def stream(values, bits, order):
 def test_a_group_is_unpacked_and_packed_within_its_bytes(compiled, rng, bits):
     group = codec.group_size(bits)
     cases = [("u", group, "little"), ("i", group, "little"), ("i" if bits % 4 < 2 else "u", 32, "little")]
-    cases += [("i" if bits % 2 else "u", group, "big")]
-    for kind, count, order in cases:
+    cases += [("i" if bits % 2 else "u", group, "big"), ("u" if bits % 4 < 2 else "i", group, "roomy")]
+    for kind, count, place in cases:
+        order, margin = ("little", codec.MARGIN) if place == "roomy" else (place, 0)
         element = Element(kind, bits)
 
-        def emit(b, source: "Pointer", lanes: "Pointer", target: "Pointer", unique, case=(element, count, order)):
-            element, count, order = case
+        def emit(b, source: "Pointer", lanes: "Pointer", target: "Pointer", unique, case=(element, count, place)):
+            element, count, place = case
             garbled = lanes.load(element.unpacked.bits, count)
-            if order == "big":
+            if place == "roomy":
+                source, target = (codec.Roomy(b, at.handle) for at in (source, target))
+            if place == "big":
                 source, target = (codec.BigStream.at(at, bits) for at in (source, target))
-            lanes.store(codec.decode(source, element, count))
+            decoded = codec.decode(source, element, count, 16 if place == "roomy" else 8)
+            lanes.store(decoded.resize(element.unpacked.bits))
             codec.encode(target, garbled, bits)
 
         lanes = rng.integers(0, 1 << 32, count).astype(f"{kind}{element.unpacked.bits // 8}")
         values = rng.integers(element.min, element.max + 1, count)
         size, expected = count * bits // 8, stream(lanes.astype(int), bits, order)
-        source, target = guarded(size + (codec.OVERREAD if bits & bits - 1 else 0), True), guarded(size, True)
+        source = guarded(margin + size + (codec.OVERREAD if bits & bits - 1 else 0), not margin)[margin:]
+        target = guarded(size + margin, True)[:size]
         source[:] = 255
         source[:size] = stream(values, bits, order)
         compiled(emit)(source.ctypes.data, lanes.ctypes.data, target.ctypes.data)

@@ -75,9 +75,15 @@ def field_bits(b: VectorBuilder, root: Expression) -> int | None:
 
 
 class Inputs:
-    """The operands of an expression. ``slot_value(slot)`` gives an address or a scalar, and is called once, here."""
+    """The operands of an expression. ``slot_value(slot)`` gives an address or a scalar, and is called once, here.
 
-    def __init__(self, b: VectorBuilder, root: Expression, slot_value: Callable[[int], Value]) -> None:
+    If the streams are ``roomy``, a `codec.MARGIN` before each may be read.
+    """
+
+    def __init__(
+        self, b: VectorBuilder, root: Expression, slot_value: Callable[[int], Value], *, roomy: bool = False
+    ) -> None:
+        self._roomy = roomy
         self.b = b
         self.root = root
         self.group = group_size(root)
@@ -100,12 +106,19 @@ class Inputs:
 
     def _group_at(self, node: Expression, index: Value, byte_count: int) -> Pointer:
         at = fetch(self.b.pointer(self._given[node.slot]), index, byte_count)
-        return codec.BigStream.at(at, node.element.bits) if node.is_big else at
+        if node.is_big:
+            return codec.BigStream.at(at, node.element.bits)
+        return codec.Roomy(self.b, at.handle) if self._roomy else at
+
+    def _read_bits(self, array: Expression) -> int:
+        """The narrowest lanes in which any node computes with an array."""
+        users = [bits for node, bits in widths(self.root).items() if array in node.arguments]
+        return min(users, default=8)
 
     def values(self, index: Value, *, stored: bool = False) -> Result:
         """The result for the group of elements with this index."""
         starts = ((node, self._group_at(node, index, node.element.bits * self.group // 8)) for node in self._arrays)
-        arrays = {node.slot: codec.decode(at, node.element, self.group) for node, at in starts}
+        arrays = {node.slot: codec.decode(at, node.element, self.group, self._read_bits(node)) for node, at in starts}
         return self.evaluate(arrays, self.group, stored=stored)
 
     def fields(self, index: Value, bits: int) -> Iterator[Result]:
@@ -143,7 +156,7 @@ class Inputs:
             if node.name != "array":
                 return self._in_every_lane(self._given[node.slot], bits, like)
             at = self._group_at(node, index, VECTOR_RUNS * length * bits // 8)
-            runs = codec.load_runs(at.raw, length * bits, VECTOR_RUNS)
+            runs = codec.load_runs(at.raw if node.is_big else at, length * bits, VECTOR_RUNS)
             return in_order(codec.mirror_bytes(self.b, runs, bits) if node.is_big else runs, node.is_big)
 
         # The padding after the last element may fault. In the mirrored order, it lies below real elements.

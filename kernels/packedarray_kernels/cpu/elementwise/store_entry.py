@@ -10,7 +10,7 @@ from ..python_objects.objects import Object, new_space, new_tuple
 from ..python_objects.operand_objects import new_view
 from ..runtime import alone, team
 from ..runtime.jit import define_function
-from ..simd.codec import LARGEST_GROUP, OVERREAD
+from ..simd.codec import LARGEST_GROUP, MARGIN, OVERREAD
 from ..simd.vectors import CACHE_LINE, IntegerField, Pointer, VectorBuilder
 from ..strided import single_elements
 from ..strided.call_operands import (
@@ -25,7 +25,7 @@ from ..strided.call_operands import (
     each_array,
 )
 from ..strided.transposing import TILE_BYTES, TILE_COLUMNS, TILE_ROWS, tile_pitch
-from ..strided.walks import Walk
+from ..strided.walks import PAGE_BITS, Walk
 
 # The target is given, a new packed array, or a new ordinary one. With NONE, the loop writes to a table instead.
 GIVEN, PACKED, ORDINARY, NONE = range(4)
@@ -333,6 +333,7 @@ def _loop_length(settings: StoreSettings, work: _StoreWork, size: Value) -> Valu
     count = settings.source_count + settings.target.ne(NONE).resize(64)
     with b.when(direct.value), each_array(settings, work, count) as (_, walk):
         direct.value &= walk.ndim.eq(1) & walk.has_dense_rows & walk.indices.eq(0) & (walk.start & 7).eq(0)
+        direct.value &= ~_lacks_margin(walk, walk.start)
     return direct.value.select(size - GROUP & -GROUP, 0).maximum(settings.chunk)
 
 
@@ -373,12 +374,18 @@ def _in_place(walk: Walk, index: Value, count: Value) -> tuple[Value, Value]:
     return here.bit, whole & walk.has_dense_rows & walk.indices.eq(0)
 
 
+def _lacks_margin(walk: Walk, bit: Value) -> Value:
+    """Whether a loop that reads before this bit would reach a page that holds none of the elements."""
+    return bit - 8 * MARGIN < (walk.low & -PAGE_BITS)
+
+
 def _stream(source: Walk, buffer: Pointer, index: Value, count: Value) -> Value:
     """The address of some elements as a dense stream. If it is a copy, zeros follow to the end of a loop's group."""
     b = buffer.builder
     bit, in_place = _in_place(source, index, count)
     address = b.variable(bit >> 3)
-    with b.when(~in_place | (bit + count * source.bits + 8 * OVERREAD > source.readable_end)):
+    reaches_out = (bit + count * source.bits + 8 * OVERREAD > source.readable_end) | _lacks_margin(source, bit)
+    with b.when(~in_place | reaches_out):
         address.value = buffer.address
         end = b.call_address(source.mover, source.at, buffer, index, count, 0)
         with b.loop(end, end + (source.bits * (LARGEST_GROUP // 8)).maximum(CACHE_LINE), CACHE_LINE) as line:
@@ -404,8 +411,11 @@ def _store_chunk(
     # A streaming store needs an address that is a multiple of 16, and is wasted on the buffer.
     cached = work.variant.eq(STREAMING) & (staged | (address & 15).ne(0))
     loop = cached.select(work.cached_loop, work.loop)
+    # A copy would only put the source's stream in the buffer. Unless the arrays overlap, that is used as it is.
+    forwards = staged & settings.only_copies.ne(0) & work.buffered.eq(0) & work.cached_loop.eq(settings.loop)
+    buffer = b.pointer(forwards.select(streams[settings.source_count - 1], buffer.address))
     faulted = b.variable(0)
-    with b.when(~_only_copies_held(work)):
+    with b.when(~_only_copies_held(work) & ~forwards):
         faulted.value = b.call_address(loop, address, streams, count * settings.scale, index)
     with b.either(faulted.value.ne(0)) as (fault, sound):
         with fault:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ...core.builder import Value
 from ...core.element import Element
 from ...core.expression import Expression, nodes
 from ...core.shapes import WORD_BITS
+from ...emit.llvm import Variable
 from ..simd import codec
 from ..simd.vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder
 from ..strided.call_operands import CHUNK_BYTES, GROUP
@@ -33,25 +36,55 @@ _LOOKUP_GROUP = 32
 _EAGER_INDICES = 3  # This many are written for every word, even if it has fewer set bits, to save a branch.
 
 
-def _fill(
-    target: Pointer,
-    groups: Value,
-    size: int,
-    variant: int,
-    whole: bool,
-    emit: Callable[[Value, Pointer, bool], None],
-    first: int = 0,
-) -> None:
-    """Call ``emit(index, address, streaming)`` for each group of ``size`` bytes, numbered from ``first``.
+class _Groups(NamedTuple):
+    """A way to store an expression: ``store(address, compute(index), streaming)`` for each ``length`` elements.
 
-    Only groups that are stored as ``whole`` vectors can stream. Others go to a buffer, which is streamed line by line.
+    Only groups that are stored as ``whole`` vectors can stream. For the ``lead``, see `_lead`.
     """
+
+    length: int
+    compute: Callable[[Value], Value]
+    store: Callable[[Pointer, Value, bool], None]
+    whole: bool
+    lead: int = 0
+
+
+def _fill(target: Pointer, count: Value, size: int, groups: _Groups) -> None:
+    """Store ``count`` groups of ``size`` bytes, each of which is computed ``lead`` turns before it is stored."""
+    b, lead = target.builder, groups.lead
+    # Each group but the last is followed by one that is stored later, and so has room. The last goes to a spare place.
+    roomy = b.has_only_avx2 and size.bit_count() > 1 and not isinstance(target, codec.BigStream)
+    spare = b.scratch(size + codec.MARGIN)
+    waiting: list[Variable] = []
+    with b.loop(-lead, count) as index:
+        if lead:
+            with b.when(index + lead < count):
+                newest = groups.compute(index + lead)
+                waiting = [Variable(b, b.allocate(newest.handle.type)) for _ in range(lead + 1)]
+                waiting[-1].value = newest
+            result = waiting[0].value
+            for earlier, later in itertools.pairwise(waiting):
+                earlier.value = later.value
+        else:
+            result = groups.compute(index)
+        at = target + index * size
+        (at + PREFETCH_BYTES).prefetch(size, write=True)
+        if roomy:
+            place = b.pointer(index.less(count - 1, signed=False).select(at.address, spare.address))
+            groups.store(codec.Roomy(b, place.handle), result, False)
+        else:
+            with b.when(index >= 0):
+                groups.store(at, result, False)
+    if roomy:
+        (target + (count - 1) * size).copy_from(spare, count.like(size))
+
+
+def _stream_out(target: Pointer, count: Value, size: int, groups: _Groups) -> None:
+    """As `_fill`, round the caches. Groups that are not whole vectors go to a buffer, and on from it line by line."""
     b = target.builder
-    if variant == CACHED or whole:
-        with b.loop(first, groups) as index:
-            if variant == CACHED:
-                (target + index * size + PREFETCH_BYTES).prefetch(size, write=True)
-            emit(index, target + index * size, variant != CACHED)
+    if groups.whole:
+        with b.loop(0, count) as index:
+            groups.store(target + index * size, groups.compute(index), True)
         return
     lines = b.scratch(CHUNK_BYTES)
     copied = b.variable(0)
@@ -61,10 +94,10 @@ def _fill(
             (target + copied.value).store((lines + copied.value).load(8, CACHE_LINE), streaming=True)
             copied.value += CACHE_LINE
 
-    with b.loop(first, groups) as index:
-        emit(index, lines + index * size, False)
+    with b.loop(0, count) as index:
+        groups.store(lines + index * size, groups.compute(index), False)
         copy_up_to(index * size - _LINES_IN_FLIGHT * CACHE_LINE)
-    copy_up_to(groups * size)
+    copy_up_to(count * size)
 
 
 class Faults:
@@ -120,6 +153,7 @@ def _lead(b: VectorBuilder, root: Expression) -> int:
 
     On x86 a load waits for an earlier store whose address has the same low bits. Arrays of one size and width that
     were allocated in turn lie just so, and then each group would wait for the one before.
+    A target that is also a source needs a lead too, as a `codec.Roomy` store spoils the start of the next group.
     """
     widths = {node.element.bits for node in nodes(root) if node.name == "array"}
     if root.element.boolean or not widths:
@@ -141,90 +175,115 @@ def _repeat_lines(target: Pointer, period: int, times: Value) -> None:
     (target + (times * size - CACHE_LINE)).store((target + (size - CACHE_LINE)).load(8, CACHE_LINE))
 
 
-def _store_runs(inputs: Inputs, target: Pointer, count: Value, length: int, variant: int) -> Value:
-    """`store_loop`, by `Inputs.runs`."""
+def _by_runs(inputs: Inputs, count: Value, length: int, is_big: bool) -> tuple[_Groups, Faults]:
     bits = inputs.root.element.bits
-    is_big = isinstance(target, codec.BigStream)
-    run_bits = length * bits
     group = length * VECTOR_RUNS
     faults = Faults(inputs.b, inputs.root, VECTOR_RUNS, length, 64)
 
-    def emit(index: Value, at: Pointer, streaming: bool) -> None:
+    def compute(index: Value) -> Value:
         runs, found = inputs.runs(index, length, is_big)
         faults.note(found, count - index * group)
-        if variant != CHECKING:
-            runs = codec.mirror_bytes(inputs.b, runs, bits) if is_big else runs
-            codec.store_runs(at.raw, runs, run_bits, VECTOR_RUNS // 2)
+        return runs
 
-    _fill(target, (count + (group - 1)) // group, VECTOR_RUNS * run_bits // 8, variant, variant == CHECKING, emit)
-    return faults.any()
+    def store(at: Pointer, runs: Value, streaming: bool) -> None:
+        if is_big:
+            at, runs = at.raw, codec.mirror_bytes(inputs.b, runs, bits)
+        codec.store_runs(at, runs, length * bits, VECTOR_RUNS // 2)
+
+    return _Groups(group, compute, store, False, 2 * _lead(inputs.b, inputs.root)), faults  # These groups are short.
 
 
-def _store_pairs(inputs: Inputs, target: Pointer, count: Value, variant: int) -> None:
-    """`store_loop`, by `Inputs.pairs`."""
+def _by_pairs(inputs: Inputs) -> tuple[_Groups, None]:
     pair_bits = 2 * inputs.root.element.bits
-    group = 2 * GROUP_PAIRS
 
-    def emit(index: Value, at: Pointer, streaming: bool) -> None:
-        codec.encode(at, inputs.pairs(index), pair_bits, streaming=streaming, masked=True)
+    def store(at: Pointer, pairs: Value, streaming: bool) -> None:
+        codec.encode(at, pairs, pair_bits, streaming=streaming, masked=True)
 
-    whole = codec.stores_whole_vectors(pair_bits, GROUP_PAIRS)
-    _fill(target, (count + (group - 1)) // group, pair_bits * GROUP_PAIRS // 8, variant, whole, emit)
+    return _Groups(2 * GROUP_PAIRS, inputs.pairs, store, codec.stores_whole_vectors(pair_bits, GROUP_PAIRS)), None
+
+
+def _by_words(inputs: Inputs, count: Value) -> tuple[_Groups, Faults]:
+    element = inputs.root.element
+    group = VECTOR_BITS // element.bits
+    faults = Faults(inputs.b, inputs.root, VECTOR_WORDS, WORD_BITS // element.bits)
+
+    def compute(index: Value) -> Value:
+        word, found = inputs.words(index, element.bits)
+        faults.note(found, count - index * group)
+        return word >> element.bits - 1 if element.boolean else word
+
+    return _Groups(group, compute, lambda at, word, streaming: at.store(word, streaming=streaming), True), faults
+
+
+def _by_fields(inputs: Inputs, count: Value, field_bits: int) -> tuple[_Groups, Faults]:
+    element = inputs.root.element
+    group, per_byte = VECTOR_BITS // field_bits, 8 // field_bits
+    faults = Faults(inputs.b, inputs.root, CACHE_LINE)
+
+    def compute(index: Value) -> Value:
+        results = []
+        for k, (values, found) in enumerate(inputs.fields(index, field_bits)):
+            faults.note(found, (count - index * group + (per_byte - 1 - k)) // per_byte)
+            results.append(values.resize(8) & element.mask)
+        return _side_by_side(inputs.b, results, element.bits)
+
+    def store(at: Pointer, joined: Value, streaming: bool) -> None:
+        codec.encode(at, joined, element.bits * per_byte, streaming=streaming)
+
+    return _Groups(group, compute, store, codec.stores_whole_vectors(element.bits, group)), faults
+
+
+def _by_values(inputs: Inputs, count: Value) -> tuple[_Groups, Faults]:
+    bits, group = inputs.root.element.bits, inputs.group
+    faults = Faults(inputs.b, inputs.root, group)
+
+    def compute(index: Value) -> Value:
+        values, found = inputs.values(index, stored=True)
+        faults.note(found, count - index * group)
+        return values
+
+    def store(at: Pointer, values: Value, streaming: bool) -> None:
+        codec.encode(at, values, bits, streaming=streaming)
+
+    return _Groups(group, compute, store, codec.stores_whole_vectors(bits, group), _lead(inputs.b, inputs.root)), faults
+
+
+def _fastest_way(inputs: Inputs, target: Pointer, count: Value) -> tuple[_Groups, Faults | None]:
+    """Each way takes its groups from the method of `Inputs` that it is named after."""
+    b, root = inputs.b, inputs.root
+    bits = root.element.bits
+    is_big = isinstance(target, codec.BigStream)
+    if length := run_length(b, root):
+        return _by_runs(inputs, count, length, is_big)
+    if fits_pairs(b, root) and not is_big:
+        return _by_pairs(inputs)
+    # From 8 bits up, the machine's own lanes do arithmetic better than whole words, unless a check would widen them.
+    if lane_bits(root) == bits and (bits < 8 or (root.can_fault and root.arguments[0].exact.bits > bits)):
+        return _by_words(inputs, count)
+    if not codec.needs_codec(target) and (fields := field_bits(b, root)):
+        return _by_fields(inputs, count, fields)
+    return _by_values(inputs, count)
 
 
 def store_loop(
     b: VectorBuilder, target: Pointer, streams: Pointer, count: Value, first: Value, root: Expression, variant: int
 ) -> Value:
-    """Store ``count`` elements: by whole words, by the fields of each byte, or unpacked. Give whether any faulted."""
-    inputs = Inputs(b, root, streams.__getitem__)
-    if length := run_length(b, root):
-        return _store_runs(inputs, target, count, length, variant)
-    if fits_pairs(b, root) and not isinstance(target, codec.BigStream):
-        _store_pairs(inputs, target, count, variant)
-        return b.constant(0, 1)
+    """Store ``count`` elements, and give whether any faulted."""
     bits = root.element.bits
-    # From 8 bits up, the machine's own lanes do arithmetic better than whole words, unless a check would widen them.
-    on_words = lane_bits(root) == bits and (bits < 8 or (root.can_fault and root.arguments[0].exact.bits > bits))
-    fields = None if on_words or codec.needs_codec(target) else field_bits(b, root)
-    group, lanes = (VECTOR_BITS // (fields or bits), CACHE_LINE) if on_words or fields else (inputs.group, inputs.group)
-    groups = (count + (group - 1)) // group
-    faults = Faults(b, root, VECTOR_WORDS, WORD_BITS // bits) if on_words else Faults(b, root, lanes)
-    lead = 0 if on_words or fields or variant != CACHED else _lead(b, root)
-    waiting = [b.variable(b.constant(0, root.element.unpacked.bits, group)) for _ in range(lead)]
-
-    def emit(index: Value, at: Pointer, streaming: bool) -> None:
-        computed = (index + lead).minimum(groups - 1) if lead else index
-        left = count - computed * group
-        if on_words:
-            word, found = inputs.words(index, bits)
-            faults.note(found, left)
-            if variant != CHECKING:
-                at.store(word >> bits - 1 if root.element.boolean else word, streaming=streaming)
-        elif fields:
-            results = []
-            per_byte = 8 // fields
-            for k, (values, found) in enumerate(inputs.fields(index, fields)):
-                faults.note(found, (left + (per_byte - 1 - k)) // per_byte)
-                results.append(values.resize(8) & root.element.mask)
-            if variant != CHECKING:
-                codec.encode(at, _side_by_side(b, results, bits), bits * per_byte, streaming=streaming)
-        else:
-            values, found = inputs.values(computed, stored=True)
-            faults.note(found, left)
-            for earlier in waiting:
-                values, earlier.value = earlier.value, values
-            if variant != CHECKING:
-                with b.when(index >= 0):
-                    codec.encode(at, values, bits, streaming=streaming)
-
-    whole = on_words or variant == CHECKING or codec.stores_whole_vectors(bits, group)
-    if not whole and bits > 2 and variant == CACHED and all(node.name != "array" for node in nodes(root)):
+    groups, faults = _fastest_way(Inputs(b, root, streams.__getitem__, roomy=True), target, count)
+    group_count, size = (count + (groups.length - 1)) // groups.length, bits * groups.length // 8
+    if variant == CHECKING:
+        with b.loop(0, group_count) as index:
+            groups.compute(index)
+    elif variant == STREAMING:
+        _stream_out(target, group_count, size, groups)
+    elif not groups.whole and bits > 2 and all(node.name != "array" for node in nodes(root)):
         # One value: `GROUP` elements fill whole lines, and the rest are copies of those.
-        _fill(target, count.like(GROUP // group), bits * group // 8, variant, whole, emit)
+        _fill(target, count.like(GROUP // groups.length), size, groups)
         _repeat_lines(target.raw, bits, (count + (GROUP - 1)) // GROUP)
-        return faults.any()
-    _fill(target, groups, bits * group // 8, variant, whole, emit, -lead)
-    return faults.any()
+    else:
+        _fill(target, group_count, size, groups)
+    return faults.any() if faults else b.constant(0, 1)
 
 
 def big_store_loop(

@@ -1,13 +1,15 @@
 """Vector code that unpacks and packs a group of elements that starts on a byte.
 
 A group is 32 or 64 elements. `decode` may read up to ``OVERREAD`` bytes past it, and `encode` writes exactly its
-bytes. Nothing is read past a group whose width is a power of two. Either takes a `BigStream` in place of a pointer.
+bytes. Nothing is read past a group whose width is a power of two. Either takes a `BigStream` in place of a pointer,
+and either is quicker when it is given a `Roomy` one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...core.builder import Value
 from ...core.element import Element, round_up_to_power_of_two
@@ -17,8 +19,15 @@ from ...emit.llvm import swap_bytes
 from .vectors import Pointer, VectorBuilder
 
 OVERREAD = 32
+MARGIN = 16
 LARGEST_GROUP = 64
 SHUFFLE_BYTES = 16  # Without VBMI, byte shuffles are cheap only within this many bytes.
+
+
+class Roomy(Pointer):
+    """The address of a group, where `decode` may read ``MARGIN`` bytes before, or `encode` spoil as many after."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +61,13 @@ class BigStream(Pointer):
         if self.bits >= 8:
             return b.recast(swap_bytes(b.recast(data, self.bits)), data.bits)
         return b.recast(mirror_elements(b.recast(data, 32), self.bits), data.bits)
+
+
+class _Layer(NamedTuple):
+    """Bytes in equal pieces, and for each byte that a piece stores, which of its own that takes, or -1 for none."""
+
+    data: Value
+    picks: list[int]
 
 
 def mirror_elements(words: Value, bits: int) -> Value:
@@ -100,8 +116,11 @@ def group_size(widest_bits: int) -> int:
     return LARGEST_GROUP if widest_bits <= 16 else LARGEST_GROUP // 2
 
 
-def decode(at: Pointer, element: Element, count: int) -> Value:
-    """``count`` elements, each extended to the lane of its unpacked type. A wide bool keeps its raw bits."""
+def decode(at: Pointer, element: Element, count: int, wanted_bits: int = 8) -> Value:
+    """``count`` elements, each extended to the lane of its unpacked type. A wide bool keeps its raw bits.
+
+    If the caller will widen them to ``wanted_bits``, they may come in wider lanes already.
+    """
     b = at.builder
     bits = element.bits
     lane = Element("u", bits).unpacked.bits
@@ -117,8 +136,8 @@ def decode(at: Pointer, element: Element, count: int) -> Value:
         fields = _spread(b, at.raw.load(8, count * bits // 8), bits, isinstance(at, BigStream))
         return (fields ^ -element.min) + element.min
     if bits < 8 and b.has_only_avx2:
-        return _by_pairs(at, element, count, big)
-    return _through_windows(at, element, count, big)
+        return _by_pairs(at, element, count, big) if wanted_bits == 8 else _through_windows(at, element, count, big, 16)
+    return _through_windows(at, element, count, big, lane)
 
 
 def _fits_window(run_bits: int, window: int) -> bool:
@@ -198,11 +217,10 @@ def _by_pairs(at: Pointer, element: Element, count: int, big: bool) -> Value:
     return b.shuffle(b.join(placed), (k + k % 2 * count for k in range(count)))
 
 
-def _through_windows(at: Pointer, element: Element, count: int, big: bool) -> Value:
+def _through_windows(at: Pointer, element: Element, count: int, big: bool, lane: int) -> Value:
     """Shuffle the bytes of a few elements into a wider lane, shift them to its top, and halve it to part them."""
     b = at.builder
     bits = element.bits
-    lane = Element("u", element.bits).unpacked.bits
     # Halving down to bytes is quicker than narrowing lanes only with AVX2, or for int3 with AVX-512.
     halves = lane > 8 or ("+avx512bw" if element is Element("i", 3) else "+avx2") in b.features
     shared = [(window, window // lane * bits) for window in (16, 32, 64) if halves and window >= lane]
@@ -228,12 +246,12 @@ def _window_bytes(at: Pointer, starts: range, window: int, big: bool, skipped: i
     order = range(window // 8)[:: -1 if big else 1]
     loads: list[Value] = []
     picks: list[int] = []
-    base = 0
+    base, least = 0, -MARGIN if isinstance(at, Roomy) else 0
     for first in range(0, len(starts), per_load):
         served = starts[first : first + per_load]
         is_first = len(loads) % 2 == 0
         if b.has_only_avx2 and served.start % 8 == served.stop % 8 == 0:  # Two loads that touch become one.
-            base = max(served.stop // 8 - SHUFFLE_BYTES, 0) if is_first else served.start // 8
+            base = max(served.stop // 8 - SHUFFLE_BYTES, least) if is_first else served.start // 8
         elif is_first or served.stop > 8 * (base + SHUFFLE_BYTES):  # A repeated load is a broadcast.
             base = served.start // 8
         firsts = [(start + skipped) // 8 - base for start in served]
@@ -264,7 +282,11 @@ def encode(at: Pointer, values: Value, bits: int, *, streaming: bool = False, ma
     per_store = min(count, 512 // values.bits) if b.picks_bytes else max(8, 8 * SHUFFLE_BYTES // values.bits)
     if big:  # The big stream of some elements is the little stream of them in reverse, read backwards.
         values = b.shuffle(values, (k ^ per_store - 1 for k in range(count)))
-    merged, filled = _merge(b, values if masked else values & (1 << bits) - 1, bits)
+    values = values if masked else values & (1 << bits) - 1
+    if values.bits == 16 and bits % 2 and b.has_only_avx2:
+        _store_layers(at, _heads_and_tails(b, values, bits), count // per_store, big)
+        return
+    merged, filled = _merge(b, values, bits)
     if filled == 8:
         at.store(merged.resize(8), streaming=streaming)
         return
@@ -279,19 +301,53 @@ def load_runs(at: Pointer, run_bits: int, count: int) -> Value:
 def store_runs(at: Pointer, runs: Value, run_bits: int, piece_count: int, *, big: bool = False) -> None:
     """Store the low bits of each lane end to end, in so many pieces. Unless they are whole bytes, the rest is zero."""
     b = at.builder
-    # A store of a power-of-two size is one instruction, and the next piece overwrites the excess. On x86 the last
-    # piece is two halves that overlap, because a masked store would stall the next load from the same array.
-    overlaps = b.picks_bytes or b.has_only_avx2
-    size = runs.lanes // piece_count * run_bits // 8
+    lane_bytes, per_piece = runs.bits // 8, runs.lanes // piece_count
+    data = b.recast(runs << b.vector((k * run_bits % 8 for k in range(runs.lanes)), runs.bits), 8)
+    # A byte may take bits from two lanes, so the even and the odd lanes are placed apart.
+    layers = [_Layer(data, [-1] * (per_piece * run_bits // 8)) for _ in range(2 if run_bits % 8 else 1)]
+    for k in range(per_piece):
+        first, last = k * run_bits // 8, ((k + 1) * run_bits - 1) // 8
+        layers[k % len(layers)].picks[first : last + 1] = range(k * lane_bytes, k * lane_bytes + last + 1 - first)
+    _store_layers(at, layers, piece_count, big)
+
+
+def _heads_and_tails(b: VectorBuilder, values: Value, bits: int) -> list[_Layer]:
+    """For 16-bit lanes. An element's tail lies in its last byte, and its head in the one or two bytes before."""
+    starts = range(0, values.lanes * bits, bits)
+    head_bits = [(start + bits - 1 & -8) - start for start in starts]
+    heads = values * b.opaque(b.vector((1 << start % 8 for start in starts), 16))
+    tails = b.multiply_high(values, b.vector((1 << 16 - length for length in head_bits), 16))
+    layers = [_Layer(b.recast(part, 8), [-1] * bits) for part in (heads, tails)]
+    for k, start in enumerate(starts[:8]):
+        first, last = start // 8, (start + bits - 1) // 8
+        layers[0].picks[first:last] = range(2 * k, 2 * k + last - first)
+        layers[1].picks[last] = 2 * k
+    return layers
+
+
+def _store_layers(at: Pointer, layers: list[_Layer], piece_count: int, big: bool) -> None:
+    """Join the layers by OR, and store the pieces end to end."""
+    b = at.builder
+    size, width = len(layers[0].picks), layers[0].data.lanes // piece_count
+    # A store of a power-of-two size is one instruction, and the next piece overwrites the excess. On x86 a last piece
+    # with no room is two halves that overlap, because a masked store would stall the next load from the same array.
+    is_roomy = isinstance(at, Roomy)
+    in_halves = (b.picks_bytes or b.has_only_avx2) and not is_roomy
     half = round_up_to_power_of_two(size) // 2
     order = [*range(size)][:: -1 if big else 1]
-    last_order = order[:half] + order[-half:] if overlaps else order
-    *pieces, last = _close_gaps(b, runs, run_bits, [order] * (piece_count - 1) + [last_order])
-    for k, piece in enumerate(pieces):
-        (at + k * size).store(b.shuffle(piece, range(2 * half)))
-    parts = b.cut(last, half)[:2] if overlaps else [b.shuffle(last, range(size))]
-    for start, part in zip((0, size - half), parts, strict=False):
-        (at + len(pieces) * size + start).store(part)
+    orders = [order] * (piece_count - 1) + [order[:half] + order[-half:] if in_halves else order]
+    joined = layers[0].data.like(0)
+    for data, picks in layers:
+        by_piece = ([picks[k] for k in order] + [-1] * (width - len(order)) for order in orders)
+        joined |= b.permute(data, [p if p < 0 else p + k * width for k, piece in enumerate(by_piece) for p in piece])
+    *pieces, last = b.cut(joined, width)
+    parts = [(k * size, b.shuffle(piece, range(2 * half))) for k, piece in enumerate(pieces)]
+    if in_halves:
+        parts += zip((len(pieces) * size, piece_count * size - half), b.cut(last, half), strict=False)
+    else:
+        parts.append((len(pieces) * size, b.shuffle(last, range(2 * half if is_roomy else size))))
+    for start, part in parts:
+        (at + start).store(part)
 
 
 def _merge(b: VectorBuilder, value: Value, filled: int) -> tuple[Value, int]:
@@ -311,21 +367,3 @@ def _merge(b: VectorBuilder, value: Value, filled: int) -> tuple[Value, int]:
             value = wide & ones | wide >> lane - filled & ones << filled
         filled *= 2
     return value, filled
-
-
-def _close_gaps(b: VectorBuilder, value: Value, filled: int, orders: list[list[int]]) -> list[Value]:
-    """Cut into one piece for each order, put each piece's filled bits end to end, and pick its bytes by the order."""
-    lane_bytes = value.bits // 8
-    per_piece = value.lanes // len(orders)
-    size, width = per_piece * filled // 8, per_piece * lane_bytes
-    data = b.recast(value << b.vector((k * filled % 8 for k in range(value.lanes)), value.bits), 8)
-    # A byte may take bits from two lanes, so the even and the odd lanes are placed apart, then joined by OR.
-    layers = [[-1] * size for _ in range(2 if filled % 8 else 1)]
-    for k in range(per_piece):
-        first, last = k * filled // 8, ((k + 1) * filled - 1) // 8
-        layers[k % len(layers)][first : last + 1] = range(k * lane_bytes, k * lane_bytes + last + 1 - first)
-    result = data.like(0)
-    for layer in layers:
-        picks = ([layer[k] for k in order] + [-1] * (width - len(order)) for order in orders)
-        result |= b.permute(data, [p if p < 0 else p + k * width for k, piece in enumerate(picks) for p in piece])
-    return b.cut(result, width)

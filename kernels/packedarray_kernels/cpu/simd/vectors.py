@@ -277,6 +277,10 @@ class VectorBuilder(LlvmBuilder):
         pairs = zip(self.cut(a, size // a.bits), self.cut(b, size // b.bits), strict=True)
         return self.join([self.intrinsic(f"x86.{name}", bits, size // bits, *pair) for pair in pairs])
 
+    def multiply_high(self, a: Value, b: Value) -> Value:
+        """The high halves of the products of unsigned 16-bit lanes."""
+        return self._x86(("pmulhu.w", "pmulhu.w"), 16, lambda: (a.resize(32) * b.resize(32) >> 16).resize(16), a, b)
+
     def sum_bytes(self, value: Value) -> Value:
         """The sum of each 8 unsigned bytes, in 64 bits."""
         data = self.recast(value, 8)

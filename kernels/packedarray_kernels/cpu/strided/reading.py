@@ -14,7 +14,8 @@ from ..simd.vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder
 from .walks import Walk
 
 WINDOW_BITS = 57  # An 8-byte load gives at least this many usable bits, as up to 7 are shifted out.
-_COPY_LANES = 4
+_LINE_WORDS = CACHE_LINE // 8
+_LEAST_COPIED_WORDS = 4  # Fewer are appended one at a time.
 
 
 def ones(count: Value) -> Value:
@@ -67,17 +68,23 @@ def stream_words(b: VectorBuilder, bit: Value) -> Callable[[Value, int], Value]:
 def copy_words(target: Pointer, bit: Value, word_count: Value) -> None:
     """Fill whole words from a stream at any bit."""
     b = target.builder
-    load = stream_words(b, bit)
+    shifted = stream_words(b, bit)
 
-    def copy(word: Value, lanes: int) -> None:
-        (target + word * 8).store(load(word, lanes))
-
-    with b.either(word_count >= _COPY_LANES) as (many, few):
-        with many, b.loop(0, word_count, _COPY_LANES) as word:
+    def copy_lines(load: Callable[[Value, int], Value]) -> None:
+        last = word_count - _LINE_WORDS
+        with b.loop(0, last, _LINE_WORDS) as word:
             (word_at(b, bit) + word * 8 + PREFETCH_BYTES).prefetch()
-            copy(word.minimum(word_count - _COPY_LANES), _COPY_LANES)
+            (target + word * 8).store(load(word, _LINE_WORDS))
+        (target + last * 8).store(load(last, _LINE_WORDS))
+
+    with b.either(word_count >= _LINE_WORDS) as (many, few):
+        with many, b.either((bit & 7).eq(0)) as (on_a_byte, within_a_byte):
+            with on_a_byte:
+                copy_lines(lambda word, lanes: b.pointer((bit >> 3) + word * 8).load(64, lanes))
+            with within_a_byte:
+                copy_lines(shifted)
         with few, b.loop(0, word_count) as word:
-            copy(word, 1)
+            (target + word * 8).store(shifted(word, 1))
 
 
 class Appender:
@@ -107,7 +114,7 @@ class Appender:
         done = self.b.variable(0)
         with b.repeat_while(lambda: done.value < count):
             left = count - done.value
-            long = left >= 64 * _COPY_LANES
+            long = left >= 64 * _LEAST_COPIED_WORDS
             with b.either(long & self.filled.value.eq(0)) as (words, part):
                 with words:
                     copy_words(b.pointer(self.end.value), bit + done.value, left >> 6)

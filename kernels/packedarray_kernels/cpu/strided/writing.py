@@ -188,6 +188,7 @@ def write_words(
                     copy_words(words, stream.address * 8 + source.value, word_count)
                 source.value += word_count * 64
             with spaced, b.loop(0, word_count, len(lanes)) as k:
+                (word_at(b, unit.value) + k * 8).prefetch(write=True)
                 for lane in lanes:
                     mask, values[k + lane] = take(table[k + lane])
                     if masked:

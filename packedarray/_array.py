@@ -20,7 +20,7 @@ from ._flags import Flags
 from ._layout import ShapeLike
 from ._methods import Methods
 from ._named_dtypes import int4
-from ._operations import buffers, byte_streams, printing, raw_files, shaping
+from ._operations import buffers, byte_streams, printing, quick_views, raw_files, shaping
 from ._operations.elementwise import conversion
 from ._operations.indexing import get_and_set, one_element, shuffle_guard
 from ._operations.indexing.empty_mask import EmptyMask
@@ -167,13 +167,13 @@ class PackedArray(Methods):
     @property
     def T(self) -> PackedArray:
         """A view with the axes reversed."""
-        view: PackedArray = dispatch.call(shaping.TRANSPOSE, self, ())
+        view: PackedArray = quick_views.transpose(self, ())
         return view
 
     @property
     def mT(self) -> PackedArray:
         """A view with the last two axes swapped."""
-        view: PackedArray = dispatch.call(shaping.SWAP, self, (-2, -1))
+        view: PackedArray = quick_views.swap(self, (-2, -1))
         return view
 
     @property
@@ -187,7 +187,9 @@ class PackedArray(Methods):
     def __getitem__(self, key: Any) -> Any:
         if (kind := type(key)) is int:
             self._last_read = key
-        elif kind is not slice and key is not None and key is not ... and not issubclass(kind, tuple):
+        elif kind is slice or key is None or key is ...:
+            return quick_views.index(self, key)
+        elif not issubclass(kind, tuple):
             return dispatch.compute(_GET, self, key)
         return dispatch.call(_GET, self, key)
 
@@ -356,7 +358,7 @@ class PackedArray(Methods):
         """
         view: PackedArray
         if dtype is None:
-            view = dispatch.call(_GET, self, ...)
+            view = quick_views.index(self, ...)
         elif packed := packed_or_none(dtype):
             view = dispatch.call((shaping.retyping, packed._element), self)
         else:
@@ -378,7 +380,7 @@ class PackedArray(Methods):
         """As `numpy.reshape`: a view where that is possible, and otherwise a packed copy."""
         lengths = shape[0] if len(shape) == 1 else shape
         if order == "C" and copy is None and type(lengths) in (tuple, int):
-            reshaped: PackedArray = dispatch.call(shaping.RESHAPE, self, lengths)
+            reshaped: PackedArray = quick_views.reshape(self, lengths)
             return reshaped
         return as_packed(shaping.reshape(self._view, lengths, order, copy))
 
@@ -387,7 +389,7 @@ class PackedArray(Methods):
         order = axes[0] if len(axes) == 1 and type(axes[0]) is tuple and axes[0] else axes
         if order is axes and len(axes) == 1:
             return as_packed(_layout.rearranged(self._view, np.ndarray.transpose, *axes))
-        view: PackedArray = dispatch.call(shaping.TRANSPOSE, self, order)
+        view: PackedArray = quick_views.transpose(self, order)
         return view
 
     def flatten(self, order: Any = "C") -> PackedArray:

@@ -16,7 +16,7 @@ from packedarray_kernels.core.device import View
 from packedarray_kernels.core.shapes import broadcast_shapes
 from packedarray_kernels.runtime.importing import LateModule
 
-from ._operations import diagonals, repeating, shaping, sorting
+from ._operations import diagonals, quick_views, repeating, sorting
 from ._operations.elementwise.ufunc_calls import calling
 from ._operations.reductions import by_ufunc, running_totals, searching, statistics
 from ._planning import dispatch
@@ -208,19 +208,19 @@ class Methods(Holder):
 
     def ravel(self: Any, order: Any = "C") -> Any:
         """As `numpy.ravel`."""
-        return dispatch.call(shaping.RAVEL, self, -1) if order == "C" else np.ravel(self, order)
+        return quick_views.ravel(self, -1) if order == "C" else np.ravel(self, order)
 
     def swapaxes(self: Any, axis1: Any, axis2: Any) -> Any:
         """As `numpy.swapaxes`."""
-        return dispatch.call(shaping.SWAP, self, (axis1, axis2))
+        return quick_views.swap(self, (axis1, axis2))
 
     def squeeze(self: Any, axis: Any = None) -> Any:
         """As `numpy.squeeze`."""
-        return self if axis is None and 1 not in self._view.shape else dispatch.call(shaping.SQUEEZE, self, axis)
+        return self if axis is None and 1 not in self._view.shape else quick_views.squeeze(self, axis)
 
     def diagonal(self: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
         """As `numpy.diagonal`."""
-        return dispatch.call(shaping.DIAGONAL, self, offset, axis1, axis2)
+        return quick_views.diagonal(self, offset, axis1, axis2)
 
     def clip(self: Any, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
         """As `numpy.clip`."""

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from packedarray_kernels.core.device import View
 from packedarray_kernels.core.element import BOOL, Element
-from packedarray_kernels.core.shapes import Region, storage_order
+from packedarray_kernels.core.shapes import WORD_BITS, Region, dense_strides, storage_order
 from packedarray_kernels.core.views import bit_span, crop
 
 from .. import _layout
-from .._devices import allocate
+from .._devices import CPU, allocate
 from .._planning import blocks, transfer
 from .._planning.operands import checked_choice
 from .buffers import (
@@ -29,6 +29,7 @@ from .buffers import (
     padded_bits,
 )
 
+_BIG_WORD = np.dtype(">u4")
 _BLOCK_BITS = 1 << 22  # Bytes are swapped in blocks that stay in the cache.
 _MOST_SWAPPED = 4096  # In bytes. Words are far shorter, and blocks far longer.
 
@@ -115,17 +116,23 @@ def _swap_in_place(data: NDArray[np.uint8], unit: int) -> None:
 
 def packbits(view: View, axis: Any = None, bitorder: BitOrder = "big") -> NDArray[np.uint8]:
     """As `numpy.packbits`: a bit for each element, which is set unless the element is zero."""
-    if blocks.is_small(view):
+    if axis is not None and blocks.is_small(view):
         return np.packbits(blocks.values_of(view), axis, bitorder)
     blocks.require_host("np.packbits", view)
-    # NumPy raises its own errors, and shows how it reads the name of the order.
-    is_big = np.packbits(np.ones((1,) * view.ndim, np.bool_), axis, bitorder).item() == 0x80
-    shape = [view.size] if axis is None else list(view.shape)
-    along = normalize_axis_index(axis or 0, len(shape))
+    is_big = bitorder == "big"
+    if axis is not None or not (is_big or bitorder == "little"):
+        # NumPy raises its own errors, and shows how it reads the name of the order.
+        is_big = np.packbits(np.ones((1,) * view.ndim, np.bool_), axis, bitorder).item() == 0x80
+    if axis is None:
+        words = np.zeros(-(-view.size // WORD_BITS), _BIG_WORD if is_big else np.uint32)
+        transfer.assign(View(words, CPU.form(BOOL), view.shape, dense_strides(view.shape, 1)), view, "wrap")
+        return words.view(np.uint8)[: -(-view.size // 8)]
+    shape = list(view.shape)
+    along = normalize_axis_index(axis, len(shape))
     shape[along] = -(-shape[along] // 8)
     result = np.zeros(shape, np.uint8)
     if along == len(shape) - 1:
-        layout = BufferLayout(view.shape, row_align=None if axis is None else 8, is_big=is_big)
+        layout = BufferLayout(view.shape, row_align=8, is_big=is_big)
         transfer.assign(over_buffer(result.reshape(-1), BOOL, layout), view, "wrap")
         return result
     # Along another axis, every eighth slice gives one bit of each byte.

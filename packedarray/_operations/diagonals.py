@@ -12,17 +12,18 @@ from packedarray_kernels.core.views import along
 
 from .._devices import allocate
 from .._planning import dispatch, transfer
+from . import quick_views
 from .elementwise import ufunc_calls
 from .indexing import taking
 from .reductions import by_ufunc
-from .shaping import DIAGONAL, ravel
+from .shaping import ravel
 
 _AND = (ufunc_calls.calling, np.bitwise_and)
 _SUM = by_ufunc.OF_ALL[np.sum]
 
 
 def trace(view: View, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None, out: Any = None) -> Any:
-    values = dispatch.call(DIAGONAL, view, offset, axis1, axis2)
+    values = quick_views.diagonal(view, offset, axis1, axis2)
     if len(values.shape) == 1 and dtype is None and out is None:
         return dispatch.call(_SUM, values)
     return by_ufunc.reduce(np.add, values, -1, dtype, out)
@@ -31,7 +32,7 @@ def trace(view: View, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: An
 def diag(view: View, k: Any = 0) -> View:
     if len(view.shape) not in (1, 2):
         raise ValueError("Input must be 1- or 2-d.")
-    result: View = dispatch.call(DIAGONAL, view, k) if len(view.shape) == 2 else diagflat(view, k)
+    result: View = quick_views.diagonal(view, k) if len(view.shape) == 2 else diagflat(view, k)
     return result
 
 

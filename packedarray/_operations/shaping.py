@@ -17,7 +17,7 @@ from packedarray_kernels.core.views import is_dense, permute
 
 from .. import _layout
 from .._layout import ShapeLike, transposed
-from .._planning import blocks, dispatch, transfer
+from .._planning import dispatch, transfer
 from .._planning.cache import Kind
 from .elementwise.conversion import is_fortran_order
 
@@ -35,53 +35,20 @@ def reshape(view: View, shape: ShapeLike, order: str = "C", copy: bool | None = 
     return transfer.copy(view).with_layout(lengths, dense_strides(lengths, view.form.element.bits), 0)
 
 
-def reshaping(form: Form, shape: Kind) -> Plan:
-    return dispatch.reshaper(lambda operands: reshape(*operands), form)
-
-
 def ravel(view: View, order: str = "C", *, always_copy: bool = False) -> View:
-    if order == "C" and not always_copy:
-        flat: View = dispatch.call(RAVEL, view, -1)
-        return flat
     if order in ("K", "k"):
         moving = iter(axis for axis in storage_order(view.strides) if view.strides[axis])
         view = permute(view, [next(moving) if stride else k for k, stride in enumerate(view.strides)])
     elif order != "C" and is_fortran_order(view, order):
         view = transposed(view)
-    return _flat(view, always_copy)
-
-
-def _flat(view: View, always_copy: bool) -> View:
     dense = transfer.copy(view) if always_copy or not is_dense(view) else view
     return dense.with_layout((math.prod(view.shape),), (view.form.element.bits,), dense.offset)
-
-
-def ravelling(form: Form, shape: Kind) -> Plan:
-    """Plans ``(view, -1)``."""
-    return dispatch.reshaper(lambda operands: _flat(operands[0], False), form)
 
 
 def transpose(view: View, axes: Any) -> View:
     """An empty tuple of axes reverses them."""
     is_reversal = type(axes) is tuple and not axes
     return transposed(view) if is_reversal else _layout.rearranged(view, np.ndarray.transpose, axes)
-
-
-def _require_view(kind: Kind) -> None:
-    """A twin reads its operand unchecked, and a method that is taken from the class can be given any object."""
-    if not isinstance(kind, Form):
-        raise TypeError(f"this method needs a PackedArray, not {kind!r}: pack it with pk.asarray")
-
-
-def transposing(form: Form, axes: Kind) -> Plan:
-    _require_view(form)
-    return dispatch.transposer(lambda operands: transpose(*operands))
-
-
-def swapping(form: Form, axes: Kind) -> Plan:
-    """Plans ``(view, (axis1, axis2))``."""
-    _require_view(form)
-    return dispatch.transposer(lambda operands: swapaxes(operands[0], *operands[1]), swaps=True)
 
 
 def swapaxes(view: View, axis1: int, axis2: int) -> View:
@@ -91,24 +58,13 @@ def swapaxes(view: View, axis1: int, axis2: int) -> View:
     return permute(view, order)
 
 
-def rearranging(function: Callable[..., Any], form: Form, *settings: Kind) -> Plan:
-    """Plans ``(view, *settings)``, for a NumPy function that always gives a view."""
-    _require_view(form)
-    if _layout.PLAIN_SETTINGS.issuperset(settings):
-        return dispatch.rearranger(lambda view, *args: _layout.by_numpy(view, function, *args))
-    return lambda operands: _layout.by_numpy(operands[0], function, *map(blocks.values_of, operands[1:]))
-
-
-def retyping(element: Element, form: Form) -> Plan:
+def retyping(element: Element, form: Kind) -> Plan:
     """Plans ``(view,)``, which gives its bits as another element, in their own order."""
-    _require_view(form)
+    if not isinstance(form, Form):  # A method that is taken from the class can be given any object.
+        raise TypeError(f"this method needs a PackedArray, not {form!r}: pack it with pk.asarray")
     return dispatch.rearranger(lambda view: _layout.retyped(view, element, any_order=True))
 
 
 def with_axes(x: Any, function: Callable[..., Any], *args: object) -> Any:
     """Apply a NumPy function that only adds or moves axes."""
     return _layout.rearranged(x, function, *args) if isinstance(x, View) else function(x, *args)
-
-
-RESHAPE, RAVEL, TRANSPOSE, SWAP = (reshaping,), (ravelling,), (transposing,), (swapping,)
-SQUEEZE, DIAGONAL = (rearranging, np.squeeze), (rearranging, np.diagonal)

@@ -78,43 +78,57 @@ def in_python(finish: Callable[[Array], object] | None, request: Request, *argum
     return wrap(result) if any(isinstance(argument, Holder) for argument in arguments) else result
 
 
-def _before_compiling(finish: Callable[[Array], object] | None, request: Request, *arguments: object) -> Any:
-    """Run a call in Python, or install the twins if it is time to."""
+def uses_twins() -> bool:
+    """Count a call that has no twin yet, and install the dispatcher's if it is time to."""
     global call, compute, _compiled
-    if not cpu.is_compiler_loaded() and next(_calls) < _CALLS_BEFORE_COMPILING:
-        return in_python(finish, request, *arguments)
+    if _compiled or (not cpu.is_compiler_loaded() and next(_calls) < _CALLS_BEFORE_COMPILING):
+        return _compiled
     cpu.load_compiler()
     call, compute = (
-        twins.dispatcher(partial(in_python, end), plan, end, Holder, Holder._public, ARITHMETIC, _under, RECENT)
+        twins.dispatcher(partial(in_python, end), plan, end, *_classes(), ARITHMETIC, _under, RECENT)
         for end in (None, as_scalar)
     )
     _compiled = True
     forget_plans()
+    return True
+
+
+def _classes() -> tuple[type, type]:
+    return Holder, Holder._public
+
+
+def _before_compiling(finish: Callable[[Array], object] | None, request: Request, *arguments: object) -> Any:
+    if not uses_twins():
+        return in_python(finish, request, *arguments)
     return (compute if finish else call)(request, *arguments)
 
 
-def slicer(otherwise: Plan, reading: Form | None = None) -> Plan:
-    """The twin of ``otherwise((view, basic index))``. One element is a scalar if ``reading``, and otherwise a view."""
+def slicer(otherwise: Callable[..., Any], reading: Form | None = None) -> Callable[..., Any]:
+    """The twin of ``otherwise`` for a view and a basic index. If ``reading``, one element is a scalar."""
     if not _compiled or (reading and not reading.device.is_host):
         return otherwise
-    if reading:
-        return twins.slicer(otherwise, reading.element.bits, plan(_from_bits, reading))
-    return twins.slicer(otherwise)
+    return twins.slicer(otherwise, *_classes(), plan(_from_bits, reading) if reading else None)
 
 
-def reshaper(otherwise: Plan, form: Form) -> Plan:
-    """The twin of ``otherwise((view, shape))``."""
-    return twins.reshaper(otherwise, form.element.bits) if _compiled else otherwise
+def reshaper(otherwise: Callable[..., Any]) -> Callable[..., Any]:
+    """The twin of ``otherwise(view, shape)``."""
+    return twins.reshaper(otherwise, *_classes())
 
 
-def transposer(otherwise: Plan, swaps: bool = False) -> Plan:
-    """The twin of ``otherwise((view, axes))``, where the axes are a new order, or else two that it ``swaps``."""
-    return twins.transposer(otherwise, swaps) if _compiled else otherwise
+def transposer(otherwise: Callable[..., Any], swaps: bool = False) -> Callable[..., Any]:
+    """The twin of ``otherwise(view, axes)``, where the axes are a new order, or else two that it ``swaps``."""
+    return twins.transposer(otherwise, *_classes(), swaps)
 
 
-def rearranger(rearrange: Callable[..., View]) -> Plan:
-    """The twin of ``rearrange(view, *settings)``, which may read only the view's form, shape and strides."""
-    return twins.rearranger(layout_after, rearrange) if _compiled else lambda operands: rearrange(*operands)
+def rearranger(rearrange: Callable[..., View], otherwise: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """The twin of ``rearrange(view, *settings)``, which may read only the view's form, shape and strides.
+
+    It is a plan. It remembers layouts by their settings, so those must be `_layout.are_plain`, unless there is an
+    ``otherwise`` to take the rest.
+    """
+    if not _compiled:
+        return lambda operands: rearrange(*operands)
+    return twins.rearranger(otherwise, *_classes(), layout_after, rearrange)
 
 
 def _from_bits(form: Form) -> Callable[[int], np.generic]:

@@ -42,8 +42,8 @@ WITH_SCALARS = [
 # These look up one plan, and hand it `a` as it is.
 DIRECT = ["a + b", "s - a", "np.maximum(a, b)", "a.sum()", "np.sum(a)", "a.copy()", "a[i]", "a[m]", *ELEMENTWISE_WRITES]
 CONTROLS = {
-    "offset": (lambda: sequences.keeping("offset"), [*DIRECT, "a[5:90:2]", "a[m] = s"]),
-    "stride": (lambda: sequences.keeping("strides"), [*DIRECT, "a[5:90:2]", "a[m] = s"]),
+    "offset": (lambda: sequences.keeping("offset"), [*DIRECT, "a[m] = s"]),
+    "stride": (lambda: sequences.keeping("strides"), [*DIRECT, "a[m] = s"]),
     "length": (lambda: sequences.keeping("shape"), ["a + b", "a.sum()", "a.copy()", "a += b", "a[...] = b"]),
     "dtype": (lambda: sequences.keyed_by("device"), ["a + b", "a > s", "a.sum()", "np.sum(a)", "a[s]", "a[i]", "a[m]"]),
     "scalar": (sequences.keeping_scalars, [*WITH_SCALARS, "np.subtract(b, s, out=a)", "a[m] = s", "a.fill(s)"]),

@@ -41,7 +41,15 @@ DETOURS = [
     "a.T[::2].reshape(2, -1)",
     "a[None, ::2].swapaxes(0, 1).ravel()",
 ]
-VIEWS = ["a[None].squeeze()", "a[None].diagonal(3)", "frozen.view(pk.int3)", "np.flip(a, axis=0)", "np.atleast_2d(a)"]
+VIEWS = [
+    "a[None].squeeze()",
+    "a[None].diagonal(3)",
+    "a[None].squeeze((0,))",
+    "a[None].diagonal(a[0, ...])",
+    "frozen.view(pk.int3)",
+    "np.flip(a, axis=0)",
+    "np.atleast_2d(a)",
+]
 # Each leaves a protocol's twin by another way.
 PROTOCOLS = [
     "np.add.reduce(a)", "np.divmod(a, 3)", "np.add(a, [1])", "np.add(a, b, dtype=int)", "np.positive(b, out=a)",
@@ -119,14 +127,14 @@ def compare_twin(make_twin, definition, random_argument, dtype, rng):
     """Gives how many arguments the twin took by itself, and how many it passed on."""
     passed_on, count = [], 0
 
-    def otherwise(operands):
+    def otherwise(*operands):
         passed_on.append(operands)
         return definition(*operands)
 
     for view in random_views(rng, dtype):
         twin = make_twin(otherwise, view.form)
         for argument in (random_argument(rng) for _ in range(60)):
-            assert outcome(twin, (view, argument)) == outcome(definition, view, argument), (view, argument)
+            assert outcome(twin, view, argument) == outcome(definition, view, argument), (view, argument)
             count += 1
     return count - len(passed_on), len(passed_on)
 
@@ -138,7 +146,10 @@ def test_slicing_agrees(dtype, rng):
 
 @pytest.mark.parametrize("dtype", [pk.bool_, pk.int3], ids=str)
 def test_reshaping_agrees(dtype, rng):
-    assert min(compare_twin(dispatch.reshaper, shaping.reshape, random_shape, dtype, rng)) > 50
+    assert (
+        min(compare_twin(lambda otherwise, _: dispatch.reshaper(otherwise), shaping.reshape, random_shape, dtype, rng))
+        > 50
+    )
 
 
 @pytest.mark.parametrize("swaps", [False, True])
@@ -168,12 +179,11 @@ def test_rearranging_agrees(function, rng):
 def test_the_most_axes():
     view = unwrap(pk.zeros(1))
     for count in (63, 64, 65):
-        for make_twin, definition, argument in [
-            (dispatch.slicer, get_and_set.get, (None,) * count),
-            (dispatch.reshaper, shaping.reshape, (1,) * count),
+        for twin, definition, argument in [
+            (dispatch.slicer(get_and_set.get), get_and_set.get, (None,) * count),
+            (dispatch.reshaper(shaping.reshape), shaping.reshape, (1,) * count),
         ]:
-            twin = make_twin(lambda operands, definition=definition: definition(*operands), view.form)
-            assert outcome(twin, (view, argument)) == outcome(definition, view, argument)
+            assert outcome(twin, view, argument) == outcome(definition, view, argument)
 
 
 def names_for_calls():

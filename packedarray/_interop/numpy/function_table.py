@@ -23,7 +23,7 @@ from packedarray_kernels.core.shapes import broadcast_shapes
 from ... import _devices, _layout
 from ..._array import PackedArray
 from ..._dtypes import as_result_type
-from ..._operations import byte_streams, diagonals, joining, picking, repeating, shaping, sorting, splicing
+from ..._operations import byte_streams, diagonals, joining, picking, quick_views, repeating, shaping, sorting, splicing
 from ..._operations.elementwise import conversion, differences, ufunc_calls
 from ..._operations.indexing import get_and_set, taking
 from ..._operations.reductions import (
@@ -263,10 +263,10 @@ TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     **{function: _as_views(function) for function in _VIEW_FUNCTIONS + _SPLITS},
     **{function: _at_least(function) for function in _AT_LEAST},
     np.broadcast_arrays: _broadcast_arrays,
-    np.ravel: shaping.ravel,
+    np.ravel: lambda view, order="C": quick_views.ravel(view, -1) if order == "C" else shaping.ravel(view, order),
     np.real: lambda view: view,
     np.reshape: _reshape,
-    np.swapaxes: lambda view, axis1, axis2: dispatch.call(shaping.SWAP, view, (axis1, axis2)),
+    np.swapaxes: lambda view, axis1, axis2: quick_views.swap(view, (axis1, axis2)),
     np.transpose: lambda view, axes=None: wrap(view).T if axes is None else wrap(view).transpose(axes),
     np.unstack: _unstack,
     np.trim_zeros: picking.trim_zeros,

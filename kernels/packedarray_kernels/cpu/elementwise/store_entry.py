@@ -37,6 +37,7 @@ _MOST_CACHED_BITS = 1 << 27  # But into 16 MiB or less, one thread that is alone
 _MOST_TILED_SOURCES = 8  # Each takes a tile of scratch space.
 _MOST_HELD_BITS = 1 << 26  # 8 MiB of checked results.
 _LONG_ROW_BITS = 1 << 13  # Beside a dense row of this length, the atomics at its ends cost little.
+_MOST_CHUNKS_IN_A_PERIOD = 3  # The copy of a repeated row is then large enough to come from the heap.
 _SMALL_PART = 4  # A call of at most a quarter of a chunk gets smaller buffers, on the stack.
 
 
@@ -291,6 +292,7 @@ def _piece(b: VectorBuilder, start: Value, stop: Value, at: Pointer) -> None:
     work = _StoreWork(at)
     settings = StoreSettings(b.pointer(work.settings))
     sources = settings.source_count
+    _copy_if_dense(settings, work, start, stop)
     # A small call needs only a part of each buffer, and then they lie on the stack.
     small = (stop - start + GROUP) * _SMALL_PART <= settings.chunk
     buffer_bytes = small.select(start.like(BUFFER_BYTES - CHUNK_BYTES + CHUNK_BYTES // _SMALL_PART), BUFFER_BYTES)
@@ -304,6 +306,7 @@ def _piece(b: VectorBuilder, start: Value, stop: Value, at: Pointer) -> None:
     tiles = _Tiles(settings, work)
     row_length = in_strips.select(work.row_length, stop - start)
     width = in_strips.select(start.like(TILE_COLUMNS), _loop_length(settings, work, stop - start))
+    repeats = _Repeats(settings, work, stop - start)
     last = b.variable(0)
     read_count = _only_copies_held(work).select(sources.like(0), sources)
     with b.when(work.backwards.ne(0)):
@@ -316,10 +319,23 @@ def _piece(b: VectorBuilder, start: Value, stop: Value, at: Pointer) -> None:
             with tiled:
                 streams[k] = tiles.row(k, index, count, stop)
             with plain:
-                streams[k] = _stream(source, buffers + k * buffer_bytes, index, count)
+                streams[k] = repeats.stream(k, index, count)
+                with b.when(streams[k].eq(0)):
+                    streams[k] = _stream(source, buffers + k * buffer_bytes, index, count)
         _store_chunk(settings, work, [buffers + (sources + k) * buffer_bytes for k in (0, 1)], streams, index, count)
     with b.when(work.variant.eq(STREAMING)):
         b.ir.fence("seq_cst")  # Streaming stores are not otherwise ordered with what follows.
+
+
+def _copy_if_dense(settings: StoreSettings, work: _StoreWork, start: Value, stop: Value) -> None:
+    """A copy from one stream into dense rows needs no loop and no buffer. If that is the call, do it and return."""
+    b = settings.b
+    with b.when(settings.only_copies.ne(0) & work.buffered.eq(0) & work.variant.eq(CACHED)):
+        source, target = work.walk(settings.source_count - 1), work.walk(settings.source_count)
+        is_stream = source.ndim.eq(1) & source.has_dense_rows & source.indices.eq(0)
+        with b.when(is_stream & target.has_dense_rows & (source.is_big | target.is_big).eq(0)):
+            bit = source.start + start * source.bits
+            b.ir.ret(b.call_address(target.mover, target.at, bit >> 3, bit & 7, start, stop - start).handle)
 
 
 def _only_copies_held(work: _StoreWork) -> Value:
@@ -365,6 +381,32 @@ class _Tiles:
         address = tile + note[1] * tile_pitch(source.bits)
         note[0], note[1] = index + length, note[1] + 1
         return address.address
+
+
+class _Repeats:
+    """For each source that is one row again and again, a copy of enough rows to hold any chunk. It is made once."""
+
+    def __init__(self, settings: StoreSettings, work: _StoreWork, size: Value) -> None:
+        self.b = b = settings.b
+        self.work = work
+        self.notes = b.scratch(settings.source_count * 16)  # The copy's address, or 0, and the elements in a period.
+        with each_array(settings, work, settings.source_count) as (k, source):
+            row = source.axis(0).length
+            period = row << 3 - b.trailing_zeros(row | 8)  # The fewest rows that hold a multiple of eight elements.
+            length = period + settings.chunk
+            repeats = source.ndim.eq(2) & source.axis(1).stride.eq(0) & source.indices.eq(0) & work.row_length.eq(0)
+            self.notes[k * 2], self.notes[k * 2 + 1] = 0, period
+            with b.when(repeats & (length * 2 <= size) & (period <= settings.chunk * _MOST_CHUNKS_IN_A_PERIOD)):
+                copy = b.scratch(b.integer((_MOST_CHUNKS_IN_A_PERIOD + 1) * BUFFER_BYTES))
+                b.call_address(source.mover, source.at, copy, 0, length, 0)
+                self.notes[k * 2] = copy.address
+
+    def stream(self, k: Value, index: Value, count: Value) -> Value:
+        """The address of some elements, or 0. It serves only whole groups, as no zeros would follow any others."""
+        address = self.b.variable(0)
+        with self.b.when(self.notes[k * 2].ne(0) & (count % GROUP).eq(0)):
+            address.value = self.notes[k * 2] + (index % self.notes[k * 2 + 1] >> 3) * self.work.walk(k).bits
+        return address.value
 
 
 def _in_place(walk: Walk, index: Value, count: Value) -> tuple[Value, Value]:

@@ -100,7 +100,7 @@ class _SingleEntry(_Entry):
 def _single_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
     entry, given = _SingleEntry.of(bound), Object(operands)
     view = ViewObject(given[0])
-    key = KeyObject(given, 1, entry.tuple_type)
+    key = KeyObject(given.items + 8, entry.tuple_type)
     offset = view.offset
     numbers = b.scratch(2 * 8)
     entry.decline_if(key.count.ne(view.ndim) | ~view.writeable)

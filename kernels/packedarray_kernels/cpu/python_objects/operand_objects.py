@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...core.builder import Value
 from ...core.device import Form, View
+from ...core.element import Element
 from ..simd.vectors import Pointer
 from .objects import Object, new_instance, new_integer
 
@@ -33,6 +34,10 @@ class ViewObject:
     @property
     def form(self) -> Object:
         return self._view.slot(View, "form")
+
+    @property
+    def bits(self) -> Value:
+        return self.form.slot(Form, "element").slot(Element, "bits").integer()
 
     @property
     def layout(self) -> tuple[Object, Object, Object]:
@@ -79,12 +84,12 @@ def new_view(
 
 
 class KeyObject:
-    """The operand in a slot, which is a tuple of items or one item alone, as an index or a shape may be."""
+    """The object at an address, which is a tuple of items or one item alone, as an index or a shape may be."""
 
-    def __init__(self, operands: Object, slot: int, tuple_type: Object) -> None:
-        b = operands.b
-        key = operands[slot]
-        first = b.variable((operands.items + 8 * slot).address)
+    def __init__(self, at: Pointer, tuple_type: Object) -> None:
+        b = at.builder
+        key = Object.at_address(at[0])
+        first = b.variable(at.address)
         count = b.variable(1)
         with b.when(key.has_type(tuple_type)):
             first.value = key.items.address

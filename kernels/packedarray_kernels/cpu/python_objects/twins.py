@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import Context, ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,28 +18,50 @@ from ...core.programs import ByScalar, Plan
 from ...core.shapes import MAX_AXES
 from ...emit.llvm import swap_bytes
 from ...runtime.threads import HAS_GIL
+from ..runtime.jit import Emitter
 from ..simd.vectors import IntegerField, Pointer, VectorBuilder
 from .bound import ArrayField, Bound, ConstantField, ObjectField
 from .objects import Object, new_instance, new_integer, new_object, new_tuple, owned, python
 from .operand_objects import KeyObject, ViewObject
 
+Function: TypeAlias = Callable[..., Any]
+
 _SCRAMBLE = 0x61C8864680B583EB  # Multiplying by an odd number near 2**64 / phi**2 mixes every bit into the high ones.
 
 
-class _Dispatcher(Bound):
+class _Wrapping(Bound):
+    """An argument of the class ``holder`` stands for the view in its slot ``_view``. ``wrapper`` is a subclass."""
+
     otherwise = ObjectField()
+    holder_type = ObjectField()
+    wrapper_type = ObjectField()
+    view_name = ConstantField("_view")
+
+    def held_view(self, given: Object, holder: type) -> Value:
+        """A new reference to the view that an argument holds, or null if it has none."""
+        b = self.b
+        is_holder = b.variable(given.has_type(self.wrapper_type))
+        with b.when(~is_holder.value & ~given.has_type(self.int_type)):
+            is_holder.value = given.is_instance(self.holder_type)
+        view = b.variable(0)
+        with b.when(is_holder.value):
+            view.value = given.attribute(holder, "_view", self.view_name)
+        return view.value
+
+    def pass_on(self, vector: Pointer, count: Value) -> None:
+        new_object(self.b, "PyObject_Vectorcall", self.otherwise, vector, count, 0).return_it()
+
+
+class _Dispatcher(_Wrapping):
     plan = ObjectField()
     recent = ArrayField()
     recent_count = IntegerField()
     finish = ObjectField()
-    holder_type = ObjectField()
-    wrapper_type = ObjectField()
     variable = ObjectField()
     default = ObjectField()
     under = ObjectField()
     by_scalar_type = ConstantField(ByScalar)
     text_type = ConstantField(np.dtypes.StringDType)
-    view_name = ConstantField("_view")
 
 
 def dispatcher(
@@ -54,9 +76,8 @@ def dispatcher(
 ) -> Callable[..., Any]:
     """The twin of `dispatch.in_python`. A call with an array of `StringDType` is left to ``otherwise``.
 
-    An argument of the class ``holder`` stands for the view in its slot ``_view``. A resulting view is put in a new
-    ``wrapper``, which is a subclass of that. While the context ``variable`` is not the very object that is its default,
-    each key starts with ``under`` and the variable's value.
+    A resulting view is put in a new ``wrapper``. While the context ``variable`` is not the very object that is its
+    default, each key starts with ``under`` and the variable's value.
 
     ``recent`` is an array of objects, whose length is a power of two. It remembers what ``plan`` gave for the very
     objects of a key, which spares hashing and comparing them. Each entry is a tuple: empty, or a key and then its plan.
@@ -133,13 +154,9 @@ def _dispatch(b: VectorBuilder, bound: Pointer, vector: Pointer, length: Value, 
     with b.loop(0, count) as k:
         given = Object.at_address(arguments[k])
         with b.when(given.has_type(settings.array_type)), b.when(given.dtype.has_type(settings.text_type)):
-            new_object(b, "PyObject_Vectorcall", settings.otherwise, vector, length, 0).return_it()
-        is_holder = b.variable(given.has_type(settings.wrapper_type))
-        with b.when(~is_holder.value & ~given.has_type(settings.int_type)):
-            is_holder.value = given.is_instance(settings.holder_type)
-        with b.when(is_holder.value):
-            operands.items[k] = given.attribute(holder, "_view", settings.view_name)
-            wraps.value |= ~operands[k].is_null
+            settings.pass_on(vector, length)
+        operands.items[k] = settings.held_view(given, holder)
+        wraps.value |= ~operands[k].is_null
         with b.when(operands[k].is_null):
             operands.items[k] = given.kept()
     result = _find_plan(settings, Object.at_address(vector[0]), operands).call(operands)
@@ -160,70 +177,74 @@ def _dispatch(b: VectorBuilder, bound: Pointer, vector: Pointer, length: Value, 
     return new_instance(settings.wrapper_type, holder, _view=result).kept()
 
 
-class _Viewer(Bound):
-    """With ``bits``, an index of one element gives ``as_scalar`` of its bits instead of a view."""
+class _Viewer(_Wrapping):
+    """A twin that makes views. It takes a view or a holder and a key, or as a plan does a tuple of those.
 
-    otherwise = ObjectField()
-    bits = IntegerField()
+    With ``as_scalar``, an index of one element gives that function of its bits instead of a view.
+    """
+
     as_scalar = ObjectField()
     swaps = IntegerField()
+    layout = ObjectField()
+    how = ObjectField()
     slice_type = ConstantField(slice)
     none = ConstantField(None)
     ellipsis = ConstantField(...)
 
-
-def slicer(otherwise: Plan, bits: int = 0, as_scalar: Callable[[int], Any] | None = None) -> Plan:
-    """``(view, key)`` gives the view under integers, slices, ``None`` and ``...``."""
-    return _Viewer.function(_slice, (), otherwise=otherwise, bits=bits, as_scalar=as_scalar)
-
-
-def reshaper(otherwise: Plan, bits: int) -> Plan:
-    """``(view, shape)`` gives a dense view that is not empty another shape, which may have a -1."""
-    return _Viewer.function(_reshape, (), otherwise=otherwise, bits=bits)
+    @classmethod
+    def make(cls, emit: Emitter, otherwise: Function | None, holder: type, wrapper: type, **own: object) -> Function:
+        return cls.function(emit, (holder,), otherwise=otherwise, holder_type=holder, wrapper_type=wrapper, **own)
 
 
-def transposer(otherwise: Plan, swaps: bool) -> Plan:
-    """``(view, axes)`` puts the axes in that order, or reverses them if none is given. With ``swaps`` it swaps two."""
-    return _Viewer.function(_transpose, (), otherwise=otherwise, swaps=swaps)
+def slicer(otherwise: Function, holder: type, wrapper: type, as_scalar: Callable[[int], Any] | None) -> Function:
+    """Gives the view under integers, slices, ``None`` and ``...``."""
+    return _Viewer.make(_slice, otherwise, holder, wrapper, **{"as_scalar": as_scalar} if as_scalar else {})
 
 
-class _Rearranger(Bound):
-    layout = ObjectField()
-    how = ObjectField()
+def reshaper(otherwise: Function, holder: type, wrapper: type) -> Function:
+    """Gives a dense view that is not empty another shape, which may have a -1."""
+    return _Viewer.make(_reshape, otherwise, holder, wrapper)
 
 
-def rearranger(layout: Callable[..., View], how: object) -> Plan:
-    """``(view, *settings)`` gives ``layout(form, shape, strides, how, *settings)``, placed in the view's storage."""
-    return _Rearranger.function(_rearrange, (), layout=layout, how=how)
+def transposer(otherwise: Function, holder: type, wrapper: type, swaps: bool) -> Function:
+    """Puts the axes in the key's order, or reverses them if it is empty. With ``swaps`` it swaps two."""
+    return _Viewer.make(_transpose, otherwise, holder, wrapper, swaps=swaps)
 
 
-def _rearrange(b: VectorBuilder, bound: Pointer, at: Pointer) -> Value:
-    settings = _Rearranger.of(bound)
-    operands = Object(at)
-    old = ViewObject(operands[0])
-    first = *old.layout, settings.how
-    count = operands.length - 1 + len(first)
-    arguments = b.scratch(count * 8)
-    for place, argument in enumerate(first):
-        arguments[place] = argument.address
-    with b.loop(1, operands.length) as k:
-        arguments[k - 1 + len(first)] = operands[k].address
-    return old.holding(ViewObject(new_object(b, "PyObject_Vectorcall", settings.layout, arguments, count, 0))).kept()
+def rearranger(
+    otherwise: Function | None, holder: type, wrapper: type, layout: Callable[..., View], how: object
+) -> Function:
+    """Gives ``layout(form, shape, strides, how, *settings)``, placed in the view's storage. Settings replace the key.
+
+    If there is an ``otherwise``, it gets any call with a setting that is not an int or None.
+    """
+    return _Viewer.make(_rearrange, otherwise, holder, wrapper, layout=layout, how=how)
 
 
 class _NewView:
-    """What the twins of views share: reading the operands ``(view, key)``, and building a new view axis by axis."""
+    """What the twins of views share: reading the view and the ``rest`` of the operands, and building a new view."""
 
-    def __init__(self, b: VectorBuilder, bound: Pointer, operands: Pointer) -> None:
-        self.b = b
-        self.settings = _Viewer.of(bound)
-        self.old = ViewObject(Object(operands)[0])
-        self.key = KeyObject(Object(operands), 1, self.settings.tuple_type)
+    def __init__(self, b: VectorBuilder, bound: Pointer, vector: Pointer, count: Value, holder: type) -> None:
+        self.b, self._holder = b, holder
+        self.settings = settings = _Viewer.of(bound)
         self.shape, self.strides = b.scratch(8 * MAX_AXES), b.scratch(8 * MAX_AXES)
         self.ndim = b.variable(0)
         self._declining = b.ir.append_basic_block("declining")
         with b.ir.goto_block(self._declining):
-            self.settings.otherwise.call(Object(operands)).return_it()
+            settings.pass_on(vector, count)
+        operands, operand_count = b.variable(vector.address), b.variable(count)
+        with b.when(count.eq(1)):
+            together = Object.at_address(vector[0])
+            operands.value, operand_count.value = together.items.address, together.length
+        self.rest, self.rest_count = b.pointer(operands.value + 8), operand_count.value - 1
+        given = Object.at_address(self.rest[-1])
+        view = b.variable(given.address)
+        self._wraps = ~given.has_type(settings.view_type)
+        with b.when(self._wraps):
+            view.value = settings.held_view(given, holder)
+            self.decline_if(view.value.eq(0))
+            owned(b, view.value)
+        self.old = ViewObject(Object.at_address(view.value))
 
     def decline_if(self, condition: Value) -> None:
         with self.b.when(condition):
@@ -242,7 +263,29 @@ class _NewView:
     def finish(self, offset: Object | None = None) -> Value:
         last = self.ndim.value - 1
         shape, strides = (new_tuple(last + 1, lambda k, at=at: at[last - k]) for at in (self.shape, self.strides))  # type: ignore[misc]
-        return self.old.with_layout(shape, strides, offset).kept()
+        return self.give(self.old.with_layout(shape, strides, offset))
+
+    def give(self, view: Object) -> Value:
+        with self.b.when(~self._wraps):
+            view.return_it()
+        return new_instance(self.settings.wrapper_type, self._holder, _view=view).kept()
+
+
+def _rearrange(b: VectorBuilder, bound: Pointer, vector: Pointer, given_count: Value, holder: type) -> Value:
+    new = _NewView(b, bound, vector, given_count, holder)
+    settings = new.settings
+    first = *new.old.layout, settings.how
+    count = new.rest_count + len(first)
+    arguments = b.scratch(count * 8)
+    for place, argument in enumerate(first):
+        arguments[place] = argument.address
+    with b.loop(0, new.rest_count) as k:
+        setting = Object.at_address(new.rest[k])
+        is_plain = setting.has_type(settings.int_type) | setting.same_as(settings.none)
+        new.decline_if(~is_plain & ~settings.otherwise.same_as(settings.none))
+        arguments[k + len(first)] = setting.address
+    made = new_object(b, "PyObject_Vectorcall", settings.layout, arguments, count, 0)
+    return new.give(new.old.holding(ViewObject(made)))
 
 
 def _slice_range(item: Object, length: Value) -> tuple[Value, Value, Value]:
@@ -255,14 +298,15 @@ def _slice_range(item: Object, length: Value) -> tuple[Value, Value, Value]:
     return start.load(64), step.load(64), count
 
 
-def _slice(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
-    new = _NewView(b, bound, operands)
+def _slice(b: VectorBuilder, bound: Pointer, vector: Pointer, given_count: Value, holder: type) -> Value:
+    new = _NewView(b, bound, vector, given_count, holder)
+    key = KeyObject(new.rest, new.settings.tuple_type)
     settings = new.settings
     old = new.old
     ndim = old.ndim
     taken, ellipses = b.variable(0), b.variable(0)
-    with b.loop(0, new.key.count) as k:
-        item = new.key[k]
+    with b.loop(0, key.count) as k:
+        item = key[k]
         ellipses.value += item.same_as(settings.ellipsis).resize(64)
         with b.when(~item.same_as(settings.ellipsis) & ~item.same_as(settings.none)):
             with b.when(~item.has_type(settings.slice_type)):
@@ -277,8 +321,8 @@ def _slice(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
             new.add_axis(old.length(k), old.stride(k))
         axis.value = stop
 
-    with b.loop(0, new.key.count) as k:
-        item = new.key[k]
+    with b.loop(0, key.count) as k:
+        item = key[k]
         with b.when(item.same_as(settings.ellipsis)):
             keep_axes(axis.value + ndim - taken.value)
         with b.when(item.same_as(settings.none)):
@@ -297,30 +341,32 @@ def _slice(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
                     new.decline_if(~index.less(length, signed=False))
                     offset.value += index * stride
     keep_axes(ndim)
-    with b.when(new.ndim.value.eq(0) & ellipses.value.eq(0) & settings.bits.ne(0)):
+    with b.when(new.ndim.value.eq(0) & ellipses.value.eq(0) & ~settings.as_scalar.is_null):
+        bits = old.bits
         data, is_big = old.storage
         position = offset.value
-        first, last = (data.words().load(at >> 5).resize(64) for at in (position, position + settings.bits - 1))
+        first, last = (data.words().load(at >> 5).resize(64) for at in (position, position + bits - 1))
         pair, skipped = last << 32 | first, position & 31
-        lowest = is_big.select(swap_bytes(pair) >> 64 - settings.bits - skipped, pair >> skipped)
-        field = lowest & (position.like(1) << settings.bits) - 1
+        lowest = is_big.select(swap_bytes(pair) >> 64 - bits - skipped, pair >> skipped)
+        field = lowest & (position.like(1) << bits) - 1
         settings.as_scalar.call(new_integer(field)).return_it()
     return new.finish(new_integer(offset.value))
 
 
-def _reshape(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
-    new = _NewView(b, bound, operands)
+def _reshape(b: VectorBuilder, bound: Pointer, vector: Pointer, given_count: Value, holder: type) -> Value:
+    new = _NewView(b, bound, vector, given_count, holder)
+    key = KeyObject(new.rest, new.settings.tuple_type)
     old = new.old
-    bits = new.settings.bits
+    bits = old.bits
     size, given = b.variable(1), b.variable(1)  # The products of the old lengths, and of the new.
     unknown = b.variable(-1)  # The axis whose length is given as -1.
     with b.loop(0, old.ndim) as k:
         length, stride = old.length(old.ndim - 1 - k), old.stride(old.ndim - 1 - k)
         new.decline_if(length.eq(0) | length.ne(1) & stride.ne(size.value * bits))
         size.value *= length
-    with b.loop(0, new.key.count) as k:
-        new.decline_if(~new.settings.is_integer(new.key[k]))
-        length = new.integer(new.key[k])
+    with b.loop(0, key.count) as k:
+        new.decline_if(~new.settings.is_integer(key[k]))
+        length = new.integer(key[k])
         first_unknown = length.eq(-1) & (unknown.value < 0)
         unknown.value = first_unknown.select(k, unknown.value)
         length = first_unknown.select(length.like(1), length)
@@ -338,17 +384,18 @@ def _reshape(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
     return new.finish()
 
 
-def _transpose(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
-    new = _NewView(b, bound, operands)
+def _transpose(b: VectorBuilder, bound: Pointer, vector: Pointer, given_count: Value, holder: type) -> Value:
+    new = _NewView(b, bound, vector, given_count, holder)
+    key = KeyObject(new.rest, new.settings.tuple_type)
     old = new.old
-    ndim, count = old.ndim, new.key.count
+    ndim, count = old.ndim, key.count
     swaps = new.settings.swaps.ne(0)
     new.decline_if(swaps.select(count.ne(2), count.ne(0) & count.ne(ndim)))
     axes = b.scratch(8 * MAX_AXES)
     seen = b.variable(0)  # A bit for each axis.
     with b.loop(0, count) as k:
-        new.decline_if(~new.settings.is_integer(new.key[k]))
-        axis = new.integer(new.key[k])
+        new.decline_if(~new.settings.is_integer(key[k]))
+        axis = new.integer(key[k])
         axis += axis.ashr(63) & ndim
         new.decline_if(~axis.less(ndim, signed=False))
         new.decline_if((seen.value >> axis & 1).ne(0))

@@ -26,6 +26,7 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from ...core.builder import Value
 from ...core.device import Form, View
+from ...core.element import Element
 from ...core.programs import ByScalar
 from ...runtime import interrupts
 from ...runtime.fingerprint import FINGERPRINT
@@ -191,7 +192,7 @@ def _described(part: object) -> object:
 
 
 def _load(emit: Emitter, specialisation: tuple[Hashable, ...], lightly: bool) -> int:
-    host = _host(), _PYTHON_BUILD, *map(offsets.described, (View, Form, ByScalar))
+    host = _host(), _PYTHON_BUILD, *map(offsets.described, (View, Form, Element, ByScalar))
     identity = repr((FINGERPRINT, llvmlite.__version__, host, list(map(_described, (emit, *specialisation)))))
     name = f"{emit.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
     _, engine = _machine()

@@ -68,23 +68,19 @@ def stream_words(b: VectorBuilder, bit: Value) -> Callable[[Value, int], Value]:
 def copy_words(target: Pointer, bit: Value, word_count: Value) -> None:
     """Fill whole words from a stream at any bit."""
     b = target.builder
-    shifted = stream_words(b, bit)
-
-    def copy_lines(load: Callable[[Value, int], Value]) -> None:
-        last = word_count - _LINE_WORDS
-        with b.loop(0, last, _LINE_WORDS) as word:
-            (word_at(b, bit) + word * 8 + PREFETCH_BYTES).prefetch()
-            (target + word * 8).store(load(word, _LINE_WORDS))
-        (target + last * 8).store(load(last, _LINE_WORDS))
-
+    load = stream_words(b, bit)
+    last = word_count - _LINE_WORDS
     with b.either(word_count >= _LINE_WORDS) as (many, few):
         with many, b.either((bit & 7).eq(0)) as (on_a_byte, within_a_byte):
             with on_a_byte:
-                copy_lines(lambda word, lanes: b.pointer((bit >> 3) + word * 8).load(64, lanes))
+                target.copy_from(b.pointer(bit >> 3), word_count * 8)
             with within_a_byte:
-                copy_lines(shifted)
+                with b.loop(0, last, _LINE_WORDS) as word:
+                    (word_at(b, bit) + word * 8 + PREFETCH_BYTES).prefetch()
+                    (target + word * 8).store(load(word, _LINE_WORDS))
+                (target + last * 8).store(load(last, _LINE_WORDS))
         with few, b.loop(0, word_count) as word:
-            (target + word * 8).store(shifted(word, 1))
+            (target + word * 8).store(load(word, 1))
 
 
 class Appender:
@@ -184,21 +180,33 @@ def read_repeated(
     word_bits = _per_word(bits) * bits
     copies = spaced_mask(b, bits.like(1), bits, word_bits - 1)[0]  # Multiplying by ..0001 0001 copies along a word.
 
+    # In a line that starts with an element, each word starts this far into one.
+    drift = (b.constant(64, 32) % bits.resize(32)).resize(64)
+    phases, phase = b.scratch(CACHE_LINE), bits.like(0)
+    for k in range(_LINE_WORDS):
+        phases[k] = phase
+        phase = (phase + drift).minimum(phase + drift - bits, signed=False)
+    down = phases.load(64, _LINE_WORDS)
+    up = b.splat(word_bits - 1, _LINE_WORDS) - down
+
     def emit(out: Appender, bit: Value, index_address: Value, length: Value) -> None:
         word = (load(bit) & ones(bits)) * copies
-        total = length * bits
-        first = out.end.value * 8 + out.filled.value
-        long = total > 8 * (CACHE_LINE + 16)
-        with b.loop(0, long.select(total.like(8 * (CACHE_LINE + 8)), total), word_bits) as done:
-            wanted = word_bits.minimum(total - done)
+        left = b.variable(length * bits)
+        long = left.value > _LEAST_COPIED_WORDS * 64
+        # A long row goes on by lines once it reaches a byte.
+        with b.repeat_while(lambda: (left.value > 0) & ~(long & (out.filled.value & 7).eq(0))):
+            wanted = long.select(bits, word_bits.minimum(left.value))
             out.append(word & ones(wanted), wanted)
-        with b.when(long):
-            # Eight elements fill ``bits`` bytes. So the bytes repeat at any multiple of that, such as ``word_bits``.
+            left.value -= wanted
+        with b.when(left.value > 0):
+            first = out.end.value * 8 + out.filled.value
+            words = b.splat(word, _LINE_WORDS)
+            line = words >> down | words << 1 << up
             out.finish()
-            line = b.pointer(first + 7 >> 3).load(8, CACHE_LINE)
-            with b.loop(first + 7 >> 3, first + total + 7 >> 3, word_bits) as at:
+            # Eight elements fill ``bits`` bytes. So the bytes repeat at any multiple of that, such as ``word_bits``.
+            with b.loop(first >> 3, first + left.value + 7 >> 3, word_bits) as at:
                 b.pointer(at).store(line)
-            out.move_to(first + total)
+            out.move_to(first + left.value)
 
     return each_row(walk, buffer, start, count, pitch, emit)
 

@@ -73,11 +73,14 @@ def _committer(b: VectorBuilder, owned: _Owned, unit_bits: int = 64) -> Committe
 
 
 def write_dense(
-    b: VectorBuilder, operand: Pointer, buffer: Pointer, chosen: Pointer, start: Value, count: Value
+    b: VectorBuilder, operand: Pointer, buffer: Pointer, skipped: Value, start: Value, count: Value
 ) -> None:
-    """For rows with no gaps, and no ``chosen``. Short rows that share a word are merged first."""
+    """For rows with no gaps. In place of ``chosen``, it takes how many bits come before the buffer's first element.
+
+    Short rows that share a word are merged first.
+    """
     walk = Walk(operand)
-    source = b.variable(buffer.address * 8)
+    source = b.variable(buffer.address * 8 + skipped)
     commit = _committer(b, _Owned(walk, start, count))
     word, mask, bits = (b.variable(0) for _ in range(3))  # What is yet to be stored in one word.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from packedarray_kernels.core.views import bit_span, crop
 
 from .. import _layout
 from .._devices import CPU, allocate
-from .._planning import blocks, transfer
+from .._planning import blocks, dispatch, transfer
 from .._planning.operands import checked_choice
 from .buffers import (
     BitOrder,
@@ -29,7 +30,9 @@ from .buffers import (
     padded_bits,
 )
 
-_BIG_WORD = np.dtype(">u4")
+_WORD_DTYPES = {"little": np.dtype("<u4"), "big": np.dtype(">u4")}
+_BITS = CPU.form(BOOL)
+_WRAPPING = transfer.assignment, "wrap"
 _BLOCK_BITS = 1 << 22  # Bytes are swapped in blocks that stay in the cache.
 _MOST_SWAPPED = 4096  # In bytes. Words are far shorter, and blocks far longer.
 
@@ -116,22 +119,21 @@ def _swap_in_place(data: NDArray[np.uint8], unit: int) -> None:
 
 def packbits(view: View, axis: Any = None, bitorder: BitOrder = "big") -> NDArray[np.uint8]:
     """As `numpy.packbits`: a bit for each element, which is set unless the element is zero."""
-    if axis is not None and blocks.is_small(view):
+    if axis is None and type(bitorder) is str and bitorder in _WORD_DTYPES and view.form.device is CPU:
+        size = math.prod(shape := view.shape)
+        words = np.zeros(-(-size // WORD_BITS), _WORD_DTYPES[bitorder])
+        dispatch.call(_WRAPPING, view, View(words, _BITS, shape, (1,) if len(shape) == 1 else dense_strides(shape, 1)))
+        return np.frombuffer(words, np.uint8, -(-size // 8))
+    if blocks.is_small(view):
         return np.packbits(blocks.values_of(view), axis, bitorder)
     blocks.require_host("np.packbits", view)
-    is_big = bitorder == "big"
-    if axis is not None or not (is_big or bitorder == "little"):
-        # NumPy raises its own errors, and shows how it reads the name of the order.
-        is_big = np.packbits(np.ones((1,) * view.ndim, np.bool_), axis, bitorder).item() == 0x80
+    # NumPy raises its own errors, and shows how it reads the name of the order.
+    is_big = np.packbits(np.ones((1,) * view.ndim, np.bool_), axis, bitorder).item() == 0x80
     if axis is None:
-        words = np.zeros(-(-view.size // WORD_BITS), _BIG_WORD if is_big else np.uint32)
-        transfer.assign(View(words, CPU.form(BOOL), view.shape, dense_strides(view.shape, 1)), view, "wrap")
-        return words.view(np.uint8)[: -(-view.size // 8)]
-    shape = list(view.shape)
-    along = normalize_axis_index(axis, len(shape))
-    shape[along] = -(-shape[along] // 8)
-    result = np.zeros(shape, np.uint8)
-    if along == len(shape) - 1:
+        return packbits(view, None, "big" if is_big else "little")
+    along = normalize_axis_index(axis, view.ndim)
+    result = np.zeros([-(-n // 8) if k == along else n for k, n in enumerate(view.shape)], np.uint8)
+    if along == view.ndim - 1:
         layout = BufferLayout(view.shape, row_align=8, is_big=is_big)
         transfer.assign(over_buffer(result.reshape(-1), BOOL, layout), view, "wrap")
         return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -115,7 +115,12 @@ def _joining_packed(form: Form, all_alike: bool, overflow: Overflow) -> Joiner:
             offset += piece.size * bits if axis is None else shape[axis] * strides[axis]
         return result
 
-    return join
+    return dispatch.joiner(join, place, form) if all_alike else join
+
+
+def join_alike(pieces: tuple[View, ...], axis: int) -> View:
+    """Concatenate packed views of one form, along an axis that is not negative."""
+    return cast(View, plan(_joining_packed, pieces[0].form, True, "raise")(pieces, axis))
 
 
 @dispatch.arithmetic
@@ -144,7 +149,7 @@ def concatenate(
         check_outs(out)
         out = out if isinstance(out, View) else np.asarray(out)
     join = plan(_joining, frozenset(map(kind_of, pieces)), kind_of(out), asked, casting, ARITHMETIC.get())
-    result = join(pieces, axis)
+    result = join(tuple(pieces), axis)
     if out is None:
         return result
     check_out(out, result.shape)

@@ -76,17 +76,11 @@ def _checked_place(place: int, length: int, end: int, axis: int) -> int:
 
 def _without_runs(view: View, axis: int, gaps: Sequence[tuple[int, int]]) -> View:
     """A copy without the runs that have these starts and stops, which are in order."""
-    length = kept = view.shape[axis]
-    for start, stop in gaps:
-        kept -= stop - start
-    result = allocate(_resized_along(view.shape, axis, kept), view.form)
-    start = offset = 0
-    for stop, resume in (*gaps, (length, length)):
-        run = along(view, axis, start, stop)
-        dispatch.call(_PLACE, run, result.with_layout(run.shape, result.strides, offset))
-        offset += (stop - start) * result.strides[axis]
+    runs, start = [], 0
+    for stop, resume in gaps:
+        runs.append(along(view, axis, start, stop))
         start = resume
-    return result
+    return joining.join_alike((*runs, along(view, axis, start, view.shape[axis])), axis)
 
 
 def delete(view: View, obj: Any, axis: Any = None) -> Any:

@@ -27,9 +27,11 @@ from .errstate import ARITHMETIC, DEFAULT_ARITHMETIC, Arithmetic
 from .operands import Array, Holder, unwrap, wrap
 
 if TYPE_CHECKING:
+    from packedarray_kernels.cpu.python_objects import join_twin, twins, view_twins
     from packedarray_kernels.cpu.python_objects import protocols as protocols
-    from packedarray_kernels.cpu.python_objects import twins
 else:
+    join_twin = LateModule("packedarray_kernels.cpu.python_objects.join_twin")
+    view_twins = LateModule("packedarray_kernels.cpu.python_objects.view_twins")
     protocols = LateModule("packedarray_kernels.cpu.python_objects.protocols")
     twins = LateModule("packedarray_kernels.cpu.python_objects.twins")
 
@@ -107,17 +109,17 @@ def slicer(otherwise: Callable[..., Any], reading: Form | None = None) -> Callab
     """The twin of ``otherwise`` for a view and a basic index. If ``reading``, one element is a scalar."""
     if not _compiled or (reading and not reading.device.is_host):
         return otherwise
-    return twins.slicer(otherwise, *_classes(), plan(_from_bits, reading) if reading else None)
+    return view_twins.slicer(otherwise, *_classes(), plan(_from_bits, reading) if reading else None)
 
 
 def reshaper(otherwise: Callable[..., Any]) -> Callable[..., Any]:
     """The twin of ``otherwise(view, shape)``."""
-    return twins.reshaper(otherwise, *_classes())
+    return view_twins.reshaper(otherwise, *_classes())
 
 
 def transposer(otherwise: Callable[..., Any], swaps: bool = False) -> Callable[..., Any]:
     """The twin of ``otherwise(view, axes)``, where the axes are a new order, or else two that it ``swaps``."""
-    return twins.transposer(otherwise, *_classes(), swaps)
+    return view_twins.transposer(otherwise, *_classes(), swaps)
 
 
 def rearranger(rearrange: Callable[..., View], otherwise: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -128,7 +130,12 @@ def rearranger(rearrange: Callable[..., View], otherwise: Callable[..., Any] | N
     """
     if not _compiled:
         return lambda operands: rearrange(*operands)
-    return twins.rearranger(otherwise, *_classes(), layout_after, rearrange)
+    return view_twins.rearranger(otherwise, *_classes(), layout_after, rearrange)
+
+
+def joiner(otherwise: Callable[..., Any], place: Plan, form: Form) -> Callable[..., Any]:
+    """The twin of ``otherwise(pieces, axis)``, for views of one form."""
+    return join_twin.joiner(otherwise, place, form) if _compiled and form.device.is_host else otherwise
 
 
 def _from_bits(form: Form) -> Callable[[int], np.generic]:

@@ -117,8 +117,6 @@ def _bind_store(
         "axis": -1,
         "scale": 1,
         "streaming_bits": 8 * STREAMING_BYTES,
-        "zero": 0,
-        "true": True,
     }
     return store_entry.StoreSettings.bind(store_entry.store_entry, rules, refused, **defaults | own)
 
@@ -149,7 +147,7 @@ def _compile_store(program: Store, refused: Refused, device: Device) -> Plan:
             store_loops.store_loop, expression.convert(ones, Element("u", element.bits)), store_entry.CACHED
         )
     if program.target == "packed":
-        own |= {"form": device.form(element), "dtype": np.dtype(np.uint32)}
+        own["form"] = device.form(element)
     elif program.target == "ordinary":
         own["dtype"] = np.dtype(f"{element.kind}{element.bits // 8}")
 

@@ -339,7 +339,7 @@ TABLE: dict[Callable[..., Any], Callable[..., Any]] = {
     np.mean: statistics.mean,
     np.min: partial(by_ufunc.extreme, np.minimum),
     np.nonzero: searching.nonzero,
-    np.packbits: _with_plain_options(byte_streams.packbits),
+    np.packbits: byte_streams.packbits,
     np.prod: partial(by_ufunc.reduce, np.multiply),
     np.searchsorted: picking.searchsorted,
     np.std: partial(statistics.spread, "std"),
@@ -365,7 +365,7 @@ _ANY_ARGUMENT = frozenset({
     np.where, *products.PACKED,
 })  # fmt: skip
 # On a few elements, unpacking them for NumPy takes less time than these functions' handlers take to start.
-_SLOW_TO_START = frozenset({np.bincount, np.compress, np.extract, np.median, np.packbits, np.searchsorted})
+_SLOW_TO_START = frozenset({np.bincount, np.compress, np.extract, np.median, np.searchsorted})
 
 
 def _calling(function: Handler, names: tuple[str, ...], first: Kind, *others: Kind) -> Plan:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ...core.builder import Value
 from ...core.programs import Refusal
-from ...core.shapes import MAX_BITS, WORD_BITS
+from ...core.shapes import MAX_BITS
 from ..python_objects.bound import ObjectField
 from ..python_objects.objects import Object, new_space, new_tuple
-from ..python_objects.operand_objects import new_view
+from ..python_objects.operand_objects import ViewObject
 from ..runtime import alone, team
 from ..runtime.jit import define_function
 from ..simd.codec import LARGEST_GROUP, MARGIN, OVERREAD
@@ -25,7 +27,7 @@ from ..strided.call_operands import (
     each_array,
 )
 from ..strided.transposing import TILE_BYTES, TILE_COLUMNS, TILE_ROWS, tile_pitch
-from ..strided.walks import PAGE_BITS, Walk
+from ..strided.walks import PAGE_BITS, Axis, Walk
 
 # The target is given, a new packed array, or a new ordinary one. With NONE, the loop writes to a table instead.
 GIVEN, PACKED, ORDINARY, NONE = range(4)
@@ -68,8 +70,6 @@ class StoreSettings(Settings):
     variant = ObjectField()
     form = ObjectField()
     dtype = ObjectField()
-    zero = ObjectField()
-    true = ObjectField()
 
 
 class _StoreWork(Work):
@@ -149,25 +149,43 @@ def _allocate(call: Call, settings: StoreSettings, target: Walk, size: Value) ->
     with b.loop(0, joint.ndim) as k:
         target.given_axis(k).set(joint.given_axis(k).length, stride.value)
         stride.value *= joint.given_axis(k).length.maximum(1)
-    word_count = (size * bits + WORD_BITS - 1) >> 5
-    ndim = packed.select(size.like(1), joint.ndim)
-    array = settings.new_array(ndim, lambda k: packed.select(word_count, joint.given_axis(k).length), settings.dtype)
-    target.start = target.low = array.data.address * 8
+    result, data = b.variable(0), b.variable(0)
+    with b.either(packed) as (view, ordinary):
+        with view:
+            made = settings.new_packed(settings.form, size * bits, *_layout_objects(call, settings, target))
+            result.value, data.value = made.address, ViewObject(made).storage[0].address
+        with ordinary:
+            made = settings.new_array(joint.ndim, lambda k: joint.given_axis(k).length, settings.dtype)
+            result.value, data.value = made.address, made.data.address
+    target.start = target.low = data.value * 8
     target.high = target.start + size * bits
     target.bits = bits
     target.ndim = joint.ndim
     target.indices = 0
     target.is_big = target.reorder = 0
-    result = b.variable(array.address)
-    with b.when(packed):
-        with b.when(word_count.ne(0)):
-            array.data.words().store(word_count - 1, b.constant(0, WORD_BITS))
-        shape = new_tuple(joint.ndim, lambda k: joint.given_axis(k).length)
-        strides = new_tuple(joint.ndim, lambda k: target.given_axis(k).stride)
-        layout = {"shape": shape, "strides": strides, "offset": settings.zero}
-        view = new_view(settings.view_type, data=array, form=settings.form, writeable=settings.true, **layout)
-        result.value = view.address
     return Object.at_address(result.value)
+
+
+def _layout_objects(call: Call, settings: StoreSettings, target: Walk) -> tuple[Object, Object]:
+    """The shape and the strides of a new target, as tuples. Each is the first operand's own if that is equal."""
+    b = call.b
+    ndim, first = call.joint.ndim, call.work.walk(0)
+    given = call.operands[0].unless(settings.source_count.eq(0), settings.zero)
+    is_view = given.has_type(settings.view_type) & (settings.axis < 0)
+
+    def as_tuple(number: Callable[[Axis], Value], own: Callable[[ViewObject], Object]) -> Object:
+        same, found = b.variable(is_view & first.ndim.eq(ndim)), b.variable(0)
+        with b.loop(0, same.value.select(ndim, 0)) as k:
+            same.value &= number(target.given_axis(k)).eq(number(first.given_axis(k)))
+        with b.either(same.value) as (shared, new):
+            with shared:
+                found.value = own(ViewObject(given)).address
+            with new:
+                found.value = new_tuple(ndim, lambda k: number(target.given_axis(k))).address
+        return Object.at_address(found.value)
+
+    shape = as_tuple(lambda axis: axis.length, lambda view: view.shape)
+    return shape, as_tuple(lambda axis: axis.stride, lambda view: view.strides)
 
 
 def _run(call: Call, settings: StoreSettings, work: _StoreWork, size: Value) -> None:

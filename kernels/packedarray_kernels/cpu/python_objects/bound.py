@@ -11,11 +11,12 @@ import numpy as np
 
 from ...core.builder import Value
 from ...core.device import View
-from ...core.shapes import MAX_AXES
+from ...core.shapes import MAX_AXES, WORD_BITS
 from ..runtime.jit import Emitter, function_address, run_time_pointers
 from ..simd.vectors import Field, IntegerField, Pointer, Record
 from . import offsets
 from .objects import Object, data_address, immortal, owned
+from .operand_objects import new_view
 
 # By an emitter's number of arguments: METH_O, METH_FASTCALL, and that with METH_KEYWORDS.
 _CONVENTIONS = {2: 0x8, 3: 0x80, 4: 0x82}
@@ -89,6 +90,9 @@ class Bound(Record):
     tuple_type = ConstantField(tuple)
     view_type = ConstantField(View)
     array_type = ConstantField(np.ndarray)
+    word_dtype = ConstantField(np.dtype(np.uint32))
+    zero = ConstantField(0)
+    true = ConstantField(True)
     empty_function = IntegerField()
 
     def new_array(self, ndim: Value, length: Callable[[Value], Value], dtype: Object) -> Object:
@@ -99,6 +103,15 @@ class Bound(Record):
             shape[ndim - 1 - k] = length(k)
         # It takes over a reference to the dtype, even if it raises.
         return owned(b, b.call_address(self.empty_function, ndim, shape, dtype.kept(), 0))
+
+    def new_packed(self, form: Object, bit_count: Value, shape: Object, strides: Object) -> Object:
+        """A view of new words, whose padding is zero."""
+        word_count = (bit_count + WORD_BITS - 1) // WORD_BITS
+        words = self.new_array(word_count.like(1), lambda _: word_count, self.word_dtype)
+        with self.b.when(word_count.ne(0)):
+            words.data.words().store(word_count - 1, self.b.constant(0, WORD_BITS))
+        layout = {"shape": shape, "strides": strides, "offset": self.zero}
+        return new_view(self.view_type, data=words, form=form, writeable=self.true, **layout)
 
     def is_integer(self, item: Object) -> Value:
         """Whether an object is an int, but not a bool, or one of NumPy's integers."""

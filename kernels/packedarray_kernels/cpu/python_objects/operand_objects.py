@@ -14,8 +14,8 @@ class ViewObject:
 
     def __init__(self, view: Object) -> None:
         self._view = view
-        self._shape = view.slot(View, "shape")
-        self._strides = view.slot(View, "strides")
+        self.shape = view.slot(View, "shape")
+        self.strides = view.slot(View, "strides")
 
     @property
     def storage(self) -> tuple[Pointer, Value]:
@@ -42,7 +42,7 @@ class ViewObject:
     @property
     def layout(self) -> tuple[Object, Object, Object]:
         """The form, the shape and the strides."""
-        return self.form, self._shape, self._strides
+        return self.form, self.shape, self.strides
 
     @property
     def offset(self) -> Value:
@@ -54,13 +54,13 @@ class ViewObject:
 
     @property
     def ndim(self) -> Value:
-        return self._shape.length
+        return self.shape.length
 
     def length(self, axis: Value) -> Value:
-        return self._shape[axis].integer()
+        return self.shape[axis].integer()
 
     def stride(self, axis: Value) -> Value:
-        return self._strides[axis].integer()
+        return self.strides[axis].integer()
 
     def with_layout(self, shape: Object, strides: Object, offset: Object | None = None) -> Object:
         """A new view of the same storage, by default at the same offset."""

@@ -32,6 +32,7 @@ from ._planning.operands import Holder, wrap
 from ._planning.values import fit_number
 
 _GET, _SET = (get_and_set.getting,), (get_and_set.setting,)
+_ASSIGN = (transfer.assignment, "raise")
 _COPY = (transfer.copying,)
 _UNPACK = (transfer.unpacking, None, "wrap")
 _TYPES_OF_DTYPES = frozenset({type, str, DType})  # Not NumPy's dtypes: unlike ones can be equal, and so share a plan.
@@ -185,16 +186,19 @@ class PackedArray(Methods):
         return as_packed(_layout.read_only(transfer.full(self.shape, 0, self._view.form)))
 
     def __getitem__(self, key: Any) -> Any:
-        if (kind := type(key)) is int:
-            self._last_read = key
-        elif kind is slice or key is None or key is ...:
+        if (kind := type(key)) is slice or key is None or key is ...:
             return quick_views.index(self, key)
+        if kind is int:
+            self._last_read = key
         elif not issubclass(kind, tuple):
             return dispatch.compute(_GET, self, key)
         return dispatch.call(_GET, self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         view = self._view
+        if type(key) is slice:
+            dispatch.call(_ASSIGN, value, quick_views.index(view, key))
+            return
         if type(key) in one_element.KEY_TYPES and type(value) is not PackedArray:
             if plan(one_element.storing, view.form)((view, key, value)) is not None:
                 return

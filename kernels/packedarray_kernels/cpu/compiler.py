@@ -52,6 +52,7 @@ LEAST_FOR_BLOCKS = 4096
 _LEAST_TO_FIND_IN_PARALLEL = 1 << 22
 _COUNTER_EFFORT = 4  # Counting values takes about this many times as long as reading them.
 
+_INT64 = np.dtype(np.int64)
 _TARGETS = {"given": store_entry.GIVEN, "packed": store_entry.PACKED, "ordinary": store_entry.ORDINARY}
 
 
@@ -224,7 +225,7 @@ def _compile_reduce(program: Reduce, refused: Refused) -> Plan:
     if name != "bincount" and element.bits <= WORD_BITS:
         unpacked = np.dtype(f"{element.kind}{element.unpacked.bits // 8}")
         direct = dtype.kind in "iu" if name == "add" else dtype == unpacked and name not in POSITIONS
-        own["column_dtype"] = made = dtype if direct else np.dtype(np.int64)
+        own["column_dtype"] = made = dtype if direct else _INT64
         own |= {"column_bytes": made.itemsize, "most_column_results": MAX_BITS if direct else own["most_results"]}
         own["column_loop"] = _by_order([column_loop], value, name, 8 * made.itemsize)
     chunk = chunk_length(max(rule.bits for rule in rules))
@@ -237,7 +238,7 @@ def _compile_reduce(program: Reduce, refused: Refused) -> Plan:
 
 def _compile_find(program: Find, refused: Refused) -> Plan:
     nonzero = expression.convert(expression.array(0, program.element), BOOL)
-    count = _compile_reduce(Reduce("add", nonzero, np.dtype(np.int64)), refused)
+    count = _compile_reduce(Reduce("add", nonzero, _INT64), refused)
     number = Rule(INTEGER, 0, 0, INDEX.max)
     rules = [Rule(ARRAY, program.element.bits), Rule(TABLE), number, number]
     find = _bind_store(
@@ -250,7 +251,7 @@ def _compile_find(program: Find, refused: Refused) -> Plan:
         size = math.prod(view.shape)
         if size >= _LEAST_TO_FIND_IN_PARALLEL and threads.available() > 1:
             return in_parallel(view, size)
-        found = np.zeros(count(operands) if size else 0, np.int64)
+        found = np.zeros(count(operands) if size else 0, _INT64)
         find((view, found, len(found), 0))
         return found
 

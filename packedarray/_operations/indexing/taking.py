@@ -16,7 +16,7 @@ from packedarray_kernels.core.views import crop, is_dense
 
 from ... import _layout
 from ..._devices import allocate
-from ..._planning import blocks, transfer
+from ..._planning import blocks, dispatch, transfer
 from ..._planning.blocks import Grid, as_numbers
 from ..._planning.cache import plan
 from ..._planning.operands import (
@@ -113,6 +113,11 @@ def compress(condition: object, a: object, axis: Any = None, out: Any = None, *,
 
 def put(view: View, ind: object, v: object, mode: str = "raise") -> None:
     require_writeable(view)
+    is_list = type(ind) is np.ndarray and ind.dtype == np.int64 and ind.size
+    fits = type(v) is int or (type(v) is np.ndarray and type(ind) is np.ndarray and v.shape == ind.shape)
+    if is_list and fits and mode == "raise" and is_dense(view):  # That is just ``flat[ind] = v``.
+        dispatch.call((get_and_set.setting,), v, ravel(view), ind)
+        return
     index = transfer.apart_from(view, as_indices(ind))
     mode = _checked_mode(mode)
     source = as_array(v)

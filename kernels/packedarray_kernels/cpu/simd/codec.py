@@ -134,7 +134,7 @@ def decode(at: Pointer, element: Element, count: int, wanted_bits: int = 8) -> V
         return _picked(at, element, count)
     if bits in (2, 4):
         fields = _spread(b, at.raw.load(8, count * bits // 8), bits, isinstance(at, BigStream))
-        return (fields ^ -element.min) + element.min
+        return extended(b, fields, element) if b.has_only_avx2 else (fields ^ -element.min) + element.min
     if bits < 8 and b.has_only_avx2:
         return _by_pairs(at, element, count, big) if wanted_bits == 8 else _through_windows(at, element, count, big, 16)
     return _through_windows(at, element, count, big, lane)

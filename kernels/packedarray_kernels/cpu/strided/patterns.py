@@ -23,7 +23,7 @@ _LONGEST_STRIDE = 64  # In elements, within a cell.
 # Unpacking more than this many bits for each element that is picked takes longer than loading it by itself.
 _MOST_BITS_UNPACKED = 64
 # The shortest runs that repay setting up. A reordered one gains more, as other movers take its elements singly.
-_LEAST_RUN, _LEAST_REORDERED_RUN = 512, 32
+_LEAST_RUN_BITS, _LEAST_REORDERED_RUN = 2048, 32
 _MOST_VECTORS = 7  # The code has one part for each vector of a period.
 
 
@@ -77,8 +77,8 @@ def pattern_code(walk: Walk, by_rows: Value) -> Value:
     suits &= period >> b.trailing_zeros(period) <= _MOST_VECTORS
     not_dense = first.stride.ne(bits)
     suits &= in_cells.select(not_dense | (first.length <= LONGEST_DENSE_ROW), not_dense & first.stride.ne(0))
-    least_run = (in_cells | (first.stride < 0)).select(bits.like(_LEAST_REORDERED_RUN), _LEAST_RUN)
-    suits &= across.length * period >= least_run
+    is_long = across.length * period >= _LEAST_REORDERED_RUN
+    suits &= (in_cells | (first.stride < 0)).select(is_long, across.length * sizes[2] >= _LEAST_RUN_BITS)
     signed = [(stride < 0).select(0 - each, each) for stride, each in zip(strides, distances, strict=True)]
     code = bits.like(0)
     for k, field in enumerate([bits, lengths[0], signed[0], lengths[1], signed[1], signed[2]]):

@@ -35,7 +35,7 @@ from ..core.shapes import MAX_BITS, WORD_BITS
 from ..core.views import along
 from ..emit.evaluation import fits_machine
 from ..runtime import threads
-from .elementwise import random_bits, row_layouts, store_entry, store_loops
+from .elementwise import random_bits, row_layouts, store_entry, store_loops, store_work
 from .elementwise.row_loops import RowLayout, row_loop
 from .indexing import indexed_entries
 from .linalg import kernel_choice
@@ -53,7 +53,7 @@ _LEAST_TO_FIND_IN_PARALLEL = 1 << 22
 _COUNTER_EFFORT = 4  # Counting values takes about this many times as long as reading them.
 
 _INT64 = np.dtype(np.int64)
-_TARGETS = {"given": store_entry.GIVEN, "packed": store_entry.PACKED, "ordinary": store_entry.ORDINARY}
+_TARGETS = {"given": store_work.GIVEN, "packed": store_work.PACKED, "ordinary": store_work.ORDINARY}
 
 
 def _can_emit(value: Expression, where: Expression | None = None) -> bool:
@@ -111,15 +111,17 @@ def _bind_store(
     loop: Callable[[int], int], rules: Sequence[Rule], source_count: int, target: int, refused: Refused, **own: Any
 ) -> Plan:
     defaults: dict[str, Any] = {
-        "loop": loop(store_entry.CACHED),
+        "loop": loop(store_work.CACHED),
         "variant": loop,
         "target": target,
         "source_count": source_count,
+        "part_table": store_entry.PARTS,
+        "compile_part": store_entry.part_address,
         "axis": -1,
         "scale": 1,
         "streaming_bits": 8 * STREAMING_BYTES,
     }
-    return store_entry.StoreSettings.bind(store_entry.store_entry, rules, refused, **defaults | own)
+    return store_work.StoreSettings.bind(store_entry.store_entry, rules, refused, **defaults | own)
 
 
 def _rules(*roots: Expression) -> list[Rule]:
@@ -145,7 +147,7 @@ def _compile_store(program: Store, refused: Refused, device: Device) -> Plan:
     if program.where:
         ones = expression.apply("where", program.where, expression.constant(element.mask), expression.constant(0))
         own["mask_loop"] = function_address(
-            store_loops.store_loop, expression.convert(ones, Element("u", element.bits)), store_entry.CACHED
+            store_loops.store_loop, expression.convert(ones, Element("u", element.bits)), store_work.CACHED
         )
     if program.target == "packed":
         own["form"] = device.form(element)
@@ -163,7 +165,7 @@ def _compile_store(program: Store, refused: Refused, device: Device) -> Plan:
 
     @functools.cache
     def loop(number: int) -> int:
-        big_slots, variant = divmod(number, store_entry.VARIANT_COUNT)
+        big_slots, variant = divmod(number, store_work.VARIANT_COUNT)
         if not big_slots or (on_bits and big_slots == all_slots):  # Single bits need only be in one order throughout.
             return function_address(store_loops.store_loop, on_bits or value, variant)
         ordered = expression.with_big_arrays(value, big_slots)
@@ -184,7 +186,7 @@ def _bind_rows(program: Store, layout: RowLayout, refused: Refused) -> Plan:
     }
     sources = [*(Rule(TABLE) if rule.kind == ARRAY else rule for rule in _rules(value)), Rule(TABLE)]
     rules = [*sources, Rule(ARRAY, value.element.bits)]
-    return _bind_store(_variants(row_loop, value, layout), rules, len(sources), store_entry.GIVEN, refused, **own)
+    return _bind_store(_variants(row_loop, value, layout), rules, len(sources), store_work.GIVEN, refused, **own)
 
 
 def _compile_lookup(value: Expression, bind: Callable[..., Plan]) -> Plan:
@@ -242,7 +244,7 @@ def _compile_find(program: Find, refused: Refused) -> Plan:
     number = Rule(INTEGER, 0, 0, INDEX.max)
     rules = [Rule(ARRAY, program.element.bits), Rule(TABLE), number, number]
     find = _bind_store(
-        lambda variant: function_address(store_loops.find_loop, program.element), rules, 4, store_entry.NONE, refused
+        lambda variant: function_address(store_loops.find_loop, program.element), rules, 4, store_work.NONE, refused
     )
 
     # The results start as zeros, in case another thread clears elements after they are counted.

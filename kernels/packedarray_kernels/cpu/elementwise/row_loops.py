@@ -16,8 +16,8 @@ from ..simd.vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder, r
 from ..strided.call_operands import CHUNK_BYTES
 from ..strided.walks import PAGE_BITS
 from .inputs import VECTOR_BITS, VECTOR_WORDS, Inputs
-from .store_entry import CHECKING
 from .store_loops import Faults
+from .store_work import CHECKING
 
 
 class Spacing(NamedTuple):

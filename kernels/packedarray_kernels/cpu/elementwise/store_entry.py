@@ -1,96 +1,53 @@
-"""The entry that stores an expression: it allocates or checks the target, and feeds a loop chunk by chunk."""
+"""The entry that stores an expression: it allocates or checks the target, and shares the work out."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+
+import numpy as np
 
 from ...core.builder import Value
 from ...core.programs import Refusal
 from ...core.shapes import MAX_BITS
-from ..python_objects.bound import ObjectField
 from ..python_objects.objects import Object, new_space, new_tuple
 from ..python_objects.operand_objects import ViewObject
 from ..runtime import alone, team
-from ..runtime.jit import define_function
-from ..simd.codec import LARGEST_GROUP, MARGIN, OVERREAD
-from ..simd.vectors import CACHE_LINE, IntegerField, Pointer, VectorBuilder
+from ..runtime.jit import Emitter, define_function, function_address
+from ..simd.vectors import Pointer, VectorBuilder
 from ..strided import single_elements
 from ..strided.call_operands import (
     BUFFER_BYTES,
-    CHUNK_BYTES,
     FEW_ELEMENTS,
-    GROUP,
     PIECE_MULTIPLE,
     Call,
-    Settings,
-    Work,
     each_array,
 )
-from ..strided.transposing import TILE_BYTES, TILE_COLUMNS, TILE_ROWS, tile_pitch
-from ..strided.walks import PAGE_BITS, Axis, Walk
-
-# The target is given, a new packed array, or a new ordinary one. With NONE, the loop writes to a table instead.
-GIVEN, PACKED, ORDINARY, NONE = range(4)
-# The variants of a loop: one that stores as usual, one whose stores go round the caches, and one that only checks.
-CACHED, STREAMING, CHECKING, VARIANT_COUNT = range(4)
+from ..strided.transposing import TILE_ROWS
+from ..strided.walks import Axis, Walk
+from . import store_pieces
+from .store_work import (
+    CACHED,
+    CHECKING,
+    GIVEN,
+    NONE,
+    ORDINARY,
+    PACKED,
+    STREAMING,
+    VARIANT_COUNT,
+    StoreSettings,
+    StoreWork,
+)
 
 _MOST_SINGLE_STORES = 1 << 16  # Beyond this many indices, a scatter repays the time that Python takes to start it.
 _MOST_CACHED_BITS = 1 << 27  # But into 16 MiB or less, one thread that is alone is faster than a scatter on several.
 _MOST_TILED_SOURCES = 8  # Each takes a tile of scratch space.
 _MOST_HELD_BITS = 1 << 26  # 8 MiB of checked results.
 _LONG_ROW_BITS = 1 << 13  # Beside a dense row of this length, the atomics at its ends cost little.
-_MOST_CHUNKS_IN_A_PERIOD = 3  # The copy of a repeated row is then large enough to come from the heap.
-_SMALL_PART = 4  # A call of at most a quarter of a chunk gets smaller buffers, on the stack.
-
-
-class StoreSettings(Settings):
-    """The sources come first among the operands, then the target, then any indices. A new target is not passed.
-
-    ``loop(target, streams, count, first index)`` gives whether it met a fault, and ``mask_loop`` writes ones where
-    elements are to be stored. ``variant(number)`` is a Python function that gives the address of a variant of the loop.
-    The loop's count is ``scale`` times the elements, so a loop on single bits can serve any width. Indices apply along
-    ``axis``, which is -1 if there are none. No other thread can see a ``private`` target. A ``uniform`` store
-    has no array among its sources.
-
-    If the plan ``takes_big`` arrays as they are, the variant's number also has ``VARIANT_COUNT`` times the bits of
-    `Call.keep_big`.
-    """
-
-    target = IntegerField()
-    source_count = IntegerField()
-    axis = IntegerField()
-    can_fault = IntegerField()
-    scale = IntegerField()
-    streaming_bits = IntegerField()
-    only_copies = IntegerField()
-    private = IntegerField()
-    uniform = IntegerField()
-    mask_loop = IntegerField()
-    takes_big = IntegerField()
-    variant = ObjectField()
-    form = ObjectField()
-    dtype = ObjectField()
-
-
-class _StoreWork(Work):
-    """With a ``row_length``, pieces are whole rows of that length, and are taken in strips as wide as a tile.
-
-    ``held`` is null, or the address where the turn that checks leaves all its results, for the next turn to copy.
-    """
-
-    loop = IntegerField()
-    cached_loop = IntegerField()
-    variant = IntegerField()
-    buffered = IntegerField()
-    backwards = IntegerField()
-    row_length = IntegerField()
-    faulted = IntegerField()
-    held = IntegerField()
 
 
 def store_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
     """Check the operands, make the target if it is new, store into it, and give it."""
-    settings, work = StoreSettings.of(bound), _StoreWork.on_stack(b)
+    settings, work = StoreSettings.of(bound), StoreWork.on_stack(b)
     call = Call(settings, work, operands)
     sources = settings.source_count
     mode = settings.target
@@ -108,7 +65,8 @@ def store_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
         with b.when(given & picked.ndim.eq(1) & many):
             in_cache = single_elements.suits(target) & (target.high - target.low <= _MOST_CACHED_BITS)
             call.refuse_if(~(in_cache & alone.is_alone(settings, call.operands[sources])), Refusal.MANY)
-        call.refuse_if(~picked.index_by(indices, picked.ndim - 1 - settings.axis), Refusal.INDEX)
+        in_range = b.call_address(settings.parts.address(_INDEX), picked.at, indices.at, settings.axis)
+        call.refuse_if(in_range.eq(0), Refusal.INDEX)
     size = call.broadcast(sources + given.resize(64))
     is_new = mode.eq(PACKED) | mode.eq(ORDINARY)
     result = b.variable(call.operands[sources * given.resize(64)].address)
@@ -188,7 +146,7 @@ def _layout_objects(call: Call, settings: StoreSettings, target: Walk) -> tuple[
     return shape, as_tuple(lambda axis: axis.stride, lambda view: view.strides)
 
 
-def _run(call: Call, settings: StoreSettings, work: _StoreWork, size: Value) -> None:
+def _run(call: Call, settings: StoreSettings, work: StoreWork, size: Value) -> None:
     """Check for overlap, choose the movers and the variant of the loop, and share the work between threads."""
     b = call.b
     sources = settings.source_count
@@ -214,7 +172,7 @@ def _run(call: Call, settings: StoreSettings, work: _StoreWork, size: Value) -> 
     work.backwards = behind.value
     checks = given & settings.can_fault.ne(0)
     work.buffered = overlaps | checks & one_chunk | settings.mask_loop.ne(0)
-    piece = define_function(b, _piece)
+    piece = define_function(b, store_pieces.piece, False)
     target.private = target.alone = 0
     target.uniform = settings.uniform
     orders = call.keep_big(sources + 1, size, settings.takes_big.ne(0)) * VARIANT_COUNT
@@ -223,9 +181,9 @@ def _run(call: Call, settings: StoreSettings, work: _StoreWork, size: Value) -> 
         work.loop = settings.variant.ask(orders + CACHED)
     work.cached_loop = work.loop
     with each_array(settings, work, sources) as (_, source):
-        call.movers.choose_reader(source, size, by_rows=False)
+        settings.movers.choose_reader(source, size, by_rows=False)
     with b.when(settings.target.ne(NONE)):
-        call.movers.choose_writer(target, settings.mask_loop.ne(0))
+        settings.movers.choose_writer(target, settings.mask_loop.ne(0))
     # Python ends ``a[key] += x`` by assigning the part to itself, which changes nothing.
     needed = ~(in_place.value & ~overlaps & settings.only_copies.ne(0))
     with b.when(needed), b.either(one_chunk & (size < FEW_ELEMENTS)) as (few, many):
@@ -235,11 +193,11 @@ def _run(call: Call, settings: StoreSettings, work: _StoreWork, size: Value) -> 
             b.call_address(piece, 0, size, work.at)
         with many:
             at_once = in_order.value | overlaps | one_chunk & work.buffered.ne(0)
+            chosen, most_axes = b.variable(piece), b.variable(0)
             with each_array(settings, work, sources) as (_, source):
-                source.tiler = 0
-                with b.when(~at_once & (sources <= _MOST_TILED_SOURCES)):
-                    call.movers.choose_tiler(source)
-                work.row_length = source.tiler.ne(0).select(source.axis(0).length, work.row_length)
+                most_axes.value = most_axes.value.maximum(source.ndim)
+            with b.when(most_axes.value > 1):
+                chosen.value = settings.parts.call(_CHOOSE_PIECE, work.at, piece, size, at_once)
             target.private = work.row_length.eq(0).select(settings.private, 0)
             count = sources + settings.target.ne(NONE).resize(64)
             most_pieces = at_once.select(size.like(1), call.most_pieces(count, size))
@@ -259,13 +217,13 @@ def _run(call: Call, settings: StoreSettings, work: _StoreWork, size: Value) -> 
                 work.loop = work.cached_loop
                 with b.when(work.variant.ne(CACHED) & work.held.eq(0)):
                     work.loop = settings.variant.ask(orders + work.variant)
-                _run_pieces(call, settings, work, piece, size, most_pieces, multiple)
+                _run_pieces(call, settings, work, chosen.value, size, most_pieces, multiple)
 
 
 def _run_pieces(
     call: Call,
     settings: StoreSettings,
-    work: _StoreWork,
+    work: StoreWork,
     piece: Value,
     size: Value,
     most_pieces: Value,
@@ -281,23 +239,15 @@ def _run_pieces(
     is_alone = b.variable(writes & has_atomics & (helpers <= alone.MOST_HELPERS))
     with b.when(is_alone.value):
         is_alone.value = alone.is_alone(settings, call.operands[settings.source_count])
-
-    def run(start: Value, stop: Value, is_still_alone: bool) -> None:
-        target.alone = is_still_alone
-        b.call_address(piece, start, stop, work.at)
-
     with b.either(is_alone.value) as (in_batches, shared):
         with in_batches:
-            call.movers.choose_lone_writer(target, size, settings.mask_loop.ne(0))
-            words = target.indices.eq(0).select(size.minimum(target.high - target.low >> 6), size)
-            length = team.rounded_share(size, words // alone.BATCH_WORDS + 1, multiple)
-            alone.in_batches(settings, call.operands[settings.source_count], size, length, run)
+            settings.parts.call(_STORE_ALONE, work.at, call.operands[settings.source_count].at, piece, size, multiple)
         with shared:
             length = team.piece_length(size, most_pieces, helpers, multiple)
             team.share(settings.board, helpers, length, size, piece, work.at)
 
 
-def _is_worth_holding(settings: StoreSettings, work: _StoreWork, size: Value) -> Value:
+def _is_worth_holding(settings: StoreSettings, work: StoreWork, size: Value) -> Value:
     """Whether to copy checked results, and not compute them again. At a power of two, computing is as quick."""
     target = work.walk(settings.source_count)
     is_plain = target.has_dense_rows & target.indices.eq(0) & target.is_big.eq(0) & settings.mask_loop.eq(0)
@@ -305,187 +255,51 @@ def _is_worth_holding(settings: StoreSettings, work: _StoreWork, size: Value) ->
     return is_plain & is_odd & work.row_length.eq(0) & (size * target.bits <= _MOST_HELD_BITS)
 
 
-def _piece(b: VectorBuilder, start: Value, stop: Value, at: Pointer) -> None:
-    """One thread's range of flat indices."""
-    work = _StoreWork(at)
-    settings = StoreSettings(b.pointer(work.settings))
-    sources = settings.source_count
-    _copy_if_dense(settings, work, start, stop)
-    # A small call needs only a part of each buffer, and then they lie on the stack.
-    small = (stop - start + GROUP) * _SMALL_PART <= settings.chunk
-    buffer_bytes = small.select(start.like(BUFFER_BYTES - CHUNK_BYTES + CHUNK_BYTES // _SMALL_PART), BUFFER_BYTES)
-    buffers = b.scratch((sources + 2) * buffer_bytes + (sources + 1) * 8)
-    # The loop may keep state in the slot after the last source. It starts as zero.
-    streams = buffers + (sources + 2) * buffer_bytes
-    streams[sources] = 0
-    with b.loop(0, sources) as k:
-        streams[k] = work.walk(k).start
-    in_strips = work.row_length.ne(0)
-    tiles = _Tiles(settings, work)
-    row_length = in_strips.select(work.row_length, stop - start)
-    width = in_strips.select(start.like(TILE_COLUMNS), _loop_length(settings, work, stop - start))
-    repeats = _Repeats(settings, work, stop - start)
-    last = b.variable(0)
-    read_count = _only_copies_held(work).select(sources.like(0), sources)
-    with b.when(work.backwards.ne(0)):
-        last.value = (row_length - 1) // width * width
-    with b.loop(0, row_length, width) as done, b.loop(start, stop, row_length) as row:
-        column = work.backwards.eq(0).select(done, last.value - done)
-        index = row + column
-        count = width.minimum(row_length - column)
-        with each_array(settings, work, read_count) as (k, source), b.either(tiles.serve(source)) as (tiled, plain):
-            with tiled:
-                streams[k] = tiles.row(k, index, count, stop)
-            with plain:
-                streams[k] = repeats.stream(k, index, count)
-                with b.when(streams[k].eq(0)):
-                    streams[k] = _stream(source, buffers + k * buffer_bytes, index, count)
-        _store_chunk(settings, work, [buffers + (sources + k) * buffer_bytes for k in (0, 1)], streams, index, count)
-    with b.when(work.variant.eq(STREAMING)):
-        b.ir.fence("seq_cst")  # Streaming stores are not otherwise ordered with what follows.
+def _index(b: VectorBuilder, picked: Pointer, indices: Pointer, axis: Value) -> Value:
+    """`Walk.index_by`, for an axis that is counted from the outermost."""
+    return Walk(picked).index_by(Walk(indices), Walk(picked).ndim - 1 - axis)
 
 
-def _copy_if_dense(settings: StoreSettings, work: _StoreWork, start: Value, stop: Value) -> None:
-    """A copy from one stream into dense rows needs no loop and no buffer. If that is the call, do it and return."""
-    b = settings.b
-    with b.when(settings.only_copies.ne(0) & work.buffered.eq(0) & work.variant.eq(CACHED)):
-        source, target = work.walk(settings.source_count - 1), work.walk(settings.source_count)
-        is_stream = source.ndim.eq(1) & source.has_dense_rows & source.indices.eq(0)
-        with b.when(is_stream & target.has_dense_rows & (source.is_big | target.is_big).eq(0)):
-            bit = source.start + start * source.bits
-            b.ir.ret(b.call_address(target.mover, target.at, bit >> 3, bit & 7, start, stop - start).handle)
+def _choose_piece(b: VectorBuilder, at: Pointer, usual: Value, size: Value, at_once: Value) -> Value:
+    """Choose the sources' tilers, and give the address of a `store_pieces.piece` that suits them."""
+    work = StoreWork(at)
+    settings = work.plan
+    repeats = b.variable(b.constant(0, 1))
+    with each_array(settings, work, settings.source_count) as (_, source):
+        source.tiler = 0
+        with b.when(at_once.eq(0) & (settings.source_count <= _MOST_TILED_SOURCES)):
+            settings.movers.choose_tiler(source)
+        work.row_length = source.tiler.ne(0).select(source.axis(0).length, work.row_length)
+        repeats.value |= store_pieces.repeats_a_row(source) & (size > settings.chunk * 2)
+    b.return_if(work.row_length.eq(0) & ~repeats.value, usual)
+    return settings.parts.address(_COPYING_PIECE)
 
 
-def _only_copies_held(work: _StoreWork) -> Value:
-    return work.held.ne(0) & work.variant.ne(CHECKING)
-
-
-def _loop_length(settings: StoreSettings, work: _StoreWork, size: Value) -> Value:
-    """How many elements the loop gets at a time: a chunk, or all but the last groups if no buffer is needed."""
-    b = settings.b
-    direct = b.variable((size > settings.chunk) & work.buffered.eq(0) & work.variant.ne(STREAMING))
-    count = settings.source_count + settings.target.ne(NONE).resize(64)
-    with b.when(direct.value), each_array(settings, work, count) as (_, walk):
-        direct.value &= walk.ndim.eq(1) & walk.has_dense_rows & walk.indices.eq(0) & (walk.start & 7).eq(0)
-        direct.value &= ~_lacks_margin(walk, walk.start)
-    return direct.value.select(size - GROUP & -GROUP, 0).maximum(settings.chunk)
-
-
-class _Tiles:
-    """A transposed tile for each source that is read down its columns, with a note of which row comes next."""
-
-    def __init__(self, settings: StoreSettings, work: _StoreWork) -> None:
-        self.b, self.work = settings.b, work
-        count = work.row_length.eq(0).select(work.row_length, settings.source_count)
-        self.tiles = self.b.scratch(count * (TILE_BYTES + 24))
-        self.notes = self.tiles + count * TILE_BYTES
-        with self.b.loop(0, count) as k:
-            self.notes[k * 3] = -1
-
-    def serve(self, source: Walk) -> Value:
-        return self.work.row_length.ne(0) & source.tiler.ne(0) & source.axis(0).length.eq(self.work.row_length)
-
-    def row(self, k: Value, index: Value, count: Value, stop: Value) -> Value:
-        """The address of ``count`` elements from a flat index."""
-        b = self.b
-        source = self.work.walk(k)
-        length = self.work.row_length
-        tile = self.tiles + k * TILE_BYTES
-        note = self.notes + k * 24  # The next index, its row in the tile, and the number of rows there.
-        with b.when(note[0].ne(index) | note[1].eq(note[2])):
-            here = source.locate(index)
-            note[1], note[2] = 0, here.rows_left.minimum((stop - index - 1) // length + 1).minimum(TILE_ROWS)
-            b.call_address(source.tiler, source.at, tile, here.bit, note[2], count)
-        address = tile + note[1] * tile_pitch(source.bits)
-        note[0], note[1] = index + length, note[1] + 1
-        return address.address
-
-
-class _Repeats:
-    """For each source that is one row again and again, a copy of enough rows to hold any chunk. It is made once."""
-
-    def __init__(self, settings: StoreSettings, work: _StoreWork, size: Value) -> None:
-        self.b = b = settings.b
-        self.work = work
-        self.notes = b.scratch(settings.source_count * 16)  # The copy's address, or 0, and the elements in a period.
-        with each_array(settings, work, settings.source_count) as (k, source):
-            row = source.axis(0).length
-            period = row << 3 - b.trailing_zeros(row | 8)  # The fewest rows that hold a multiple of eight elements.
-            length = period + settings.chunk
-            repeats = source.ndim.eq(2) & source.axis(1).stride.eq(0) & source.indices.eq(0) & work.row_length.eq(0)
-            self.notes[k * 2], self.notes[k * 2 + 1] = 0, period
-            with b.when(repeats & (length * 2 <= size) & (period <= settings.chunk * _MOST_CHUNKS_IN_A_PERIOD)):
-                copy = b.scratch(b.integer((_MOST_CHUNKS_IN_A_PERIOD + 1) * BUFFER_BYTES))
-                b.call_address(source.mover, source.at, copy, 0, length, 0)
-                self.notes[k * 2] = copy.address
-
-    def stream(self, k: Value, index: Value, count: Value) -> Value:
-        """The address of some elements, or 0. It serves only whole groups, as no zeros would follow any others."""
-        address = self.b.variable(0)
-        with self.b.when(self.notes[k * 2].ne(0) & (count % GROUP).eq(0)):
-            address.value = self.notes[k * 2] + (index % self.notes[k * 2 + 1] >> 3) * self.work.walk(k).bits
-        return address.value
-
-
-def _in_place(walk: Walk, index: Value, count: Value) -> tuple[Value, Value]:
-    """The bit at a flat index, and whether the loop can take ``count`` elements from there without a buffer."""
-    here = walk.locate(index)
-    whole = (count % GROUP).eq(0) & (here.left_in_row >= count) & (here.bit & 7).eq(0)
-    return here.bit, whole & walk.has_dense_rows & walk.indices.eq(0)
-
-
-def _lacks_margin(walk: Walk, bit: Value) -> Value:
-    """Whether a loop that reads before this bit would reach a page that holds none of the elements."""
-    return bit - 8 * MARGIN < (walk.low & -PAGE_BITS)
-
-
-def _stream(source: Walk, buffer: Pointer, index: Value, count: Value) -> Value:
-    """The address of some elements as a dense stream. If it is a copy, zeros follow to the end of a loop's group."""
-    b = buffer.builder
-    bit, in_place = _in_place(source, index, count)
-    address = b.variable(bit >> 3)
-    reaches_out = (bit + count * source.bits + 8 * OVERREAD > source.readable_end) | _lacks_margin(source, bit)
-    with b.when(~in_place | reaches_out):
-        address.value = buffer.address
-        end = b.call_address(source.mover, source.at, buffer, index, count, 0)
-        with b.loop(end, end + (source.bits * (LARGEST_GROUP // 8)).maximum(CACHE_LINE), CACHE_LINE) as line:
-            b.pointer(line).store(b.constant(0, 8, CACHE_LINE))
-    return address.value
-
-
-def _store_chunk(
-    settings: StoreSettings, work: _StoreWork, buffers: list[Pointer], streams: Pointer, index: Value, count: Value
-) -> None:
-    """Run the loop on ``count`` elements, straight into the target where it can and otherwise through a buffer."""
-    b = settings.b
+def _store_alone(b: VectorBuilder, at: Pointer, given: Pointer, piece: Value, size: Value, multiple: Value) -> Value:
+    work = StoreWork(at)
+    settings = work.plan
     target = work.walk(settings.source_count)
-    buffer, mask = buffers
-    buffer = b.pointer(work.held.eq(0).select(buffer.address, work.held + (index * target.bits >> 3)))
-    writes = settings.target.ne(NONE) & work.variant.ne(CHECKING)
-    place = b.variable(0)
-    with b.when(writes & settings.mask_loop.eq(0)):
-        bit, in_place = _in_place(target, index, count)
-        place.value = in_place.select(bit >> 3, 0)
-    staged = place.value.eq(0) | work.buffered.ne(0) | work.held.ne(0)
-    address = staged.select(buffer.address, place.value)
-    # A streaming store needs an address that is a multiple of 16, and is wasted on the buffer.
-    cached = work.variant.eq(STREAMING) & (staged | (address & 15).ne(0))
-    loop = cached.select(work.cached_loop, work.loop)
-    # A copy would only put the source's stream in the buffer. Unless the arrays overlap, that is used as it is.
-    forwards = staged & settings.only_copies.ne(0) & work.buffered.eq(0) & work.cached_loop.eq(settings.loop)
-    buffer = b.pointer(forwards.select(streams[settings.source_count - 1], buffer.address))
-    faulted = b.variable(0)
-    with b.when(~_only_copies_held(work) & ~forwards):
-        faulted.value = b.call_address(loop, address, streams, count * settings.scale, index)
-    with b.either(faulted.value.ne(0)) as (fault, sound):
-        with fault:
-            work.faulted = 1
-        with sound, b.when(writes & staged), b.either(place.value.ne(0)) as (whole_lines, by_mover):
-            with whole_lines, b.loop(0, count * target.bits >> 3, CACHE_LINE) as line:
-                (b.pointer(place.value) + line).store((buffer + line).load(8, CACHE_LINE))
-            with by_mover:
-                chosen = settings.mask_loop.eq(0).select(count.like(0), mask.address)
-                with b.when(chosen.ne(0)):
-                    b.call_address(settings.mask_loop, chosen, streams, count, index)
-                mover = target.alone.eq(0).select(target.mover, target.lone_mover)
-                b.call_address(mover, target.at, buffer, chosen, index, count)
+
+    def run(start: Value, stop: Value, is_alone: bool) -> None:
+        target.alone = is_alone
+        b.call_address(piece, start, stop, at)
+
+    settings.movers.choose_lone_writer(target, size, settings.mask_loop.ne(0))
+    words = target.indices.eq(0).select(size.minimum(target.high - target.low >> 6), size)
+    length = team.rounded_share(size, words // alone.BATCH_WORDS + 1, multiple)
+    alone.in_batches(settings, Object(given), size, length, run)
+    return size
+
+
+_PARTS: list[tuple[Emitter, *tuple[Hashable, ...]]] = [
+    (_index,),
+    (_choose_piece,),
+    (store_pieces.piece, True),
+    (_store_alone,),
+]
+_INDEX, _CHOOSE_PIECE, _COPYING_PIECE, _STORE_ALONE = range(len(_PARTS))
+PARTS = np.zeros(len(_PARTS), np.int64)
+
+
+def part_address(number: int) -> int:
+    return function_address(*_PARTS[number], lightly=True)

@@ -28,7 +28,7 @@ from .inputs import (
     lane_bits,
     run_length,
 )
-from .store_entry import CACHED, CHECKING, STREAMING
+from .store_work import CACHED, CHECKING, STREAMING
 
 _LINES_IN_FLIGHT = 8  # A line is copied out so many lines later, as loading a store in flight would stall.
 _KEEPING_ZERO = ("array", "add", "subtract", "multiply", "negative", "raise", "wrap")  # Zeros give zero.

@@ -23,6 +23,7 @@ from ...emit.access import Access
 from ...runtime import checked_sums
 from ...runtime.threads import HAS_GIL
 from ..python_objects.bound import ArrayField, ConstantField, ObjectField
+from ..python_objects.late_code import LateCode
 from ..python_objects.objects import Object, new_integer, thread_id
 from ..python_objects.operand_objects import KeyObject, ViewObject
 from ..runtime import team
@@ -70,10 +71,7 @@ class _Entry(team.Sharing):
             self.declined.return_it()
 
     def kernel(self, number: Value) -> Value:
-        known = self.known
-        with self.b.when(known[number].eq(0)):
-            known[number] = self.variant.ask(number)
-        return known[number]
+        return LateCode(self.known, self.variant).address(number)
 
     def checked_number(self, given: Object) -> Value:
         value, overflowed = given.bounded_integer()

@@ -101,7 +101,7 @@ def reduce_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
     call.refuse_if(across | too_many | finds & (work.depth >> settings.position_bits).ne(0), Refusal.LARGE)
 
     with each_array(settings, work, count) as (_, source):
-        call.movers.choose_reader(source, size, by_rows=True)
+        settings.movers.choose_reader(source, size, by_rows=True)
     work.loop = settings.loop
     with b.when(big_slots.ne(0) & ~down):
         work.loop = settings.big_loop.ask(big_slots)

@@ -26,6 +26,7 @@ from ..runtime import team
 from ..runtime.jit import Emitter
 from ..simd.vectors import CACHE_LINE, IntegerField, Pointer, Record
 from . import movers
+from .movers import Movers
 from .walks import Walk
 
 GROUP = 512
@@ -82,6 +83,10 @@ class Settings(team.Sharing):
     compile_mover = ObjectField()
     refused = ObjectField()
 
+    @property
+    def movers(self) -> Movers:
+        return Movers(self.mover_table, self.compile_mover)
+
     def rule(self, k: Value) -> RuleRecord:
         return RuleRecord.in_list(self.rules, k)
 
@@ -133,7 +138,6 @@ class Call:
         work.walks = b.scratch((settings.operand_count + 1) * Walk.BYTES).address
         self.joint = work.walk(settings.operand_count)
         self._order = b.scratch(8 * MAX_AXES)
-        self.movers = movers.Movers(settings.mover_table, settings.compile_mover)
         self._reason = b.variable(0)
         self._refusing = b.ir.append_basic_block("refusing")
         with b.ir.goto_block(self._refusing):

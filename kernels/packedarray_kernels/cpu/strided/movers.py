@@ -6,12 +6,12 @@ The choice is made on each call, from the merged axes. A mover is compiled when 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 
 import numpy as np
 
 from ...core.builder import Value
+from ..python_objects.late_code import LateCode
 from ..python_objects.objects import Object
 from ..runtime.jit import Emitter, function_address
 from ..simd.vectors import Pointer, VectorBuilder
@@ -33,12 +33,25 @@ def _suits_singly(walk: Walk, size: Value) -> Value:
     return (size >= _LEAST_FOR_SELECTING) & (walk.axis(0).length >= _LEAST_SINGLE_ROW) & single_elements.suits(walk)
 
 
+def _return_if_big(movers: Movers, walk: Walk, mover: int, reorder: int) -> None:
+    """Give a view with the highest bit first these functions."""
+    b = walk.b
+    with b.when(walk.is_big.ne(0)):
+        walk.mover = movers.address(mover)
+        dense = walk.axis(0).stride.eq(walk.bits) & walk.axis(0).list_stride.eq(0)
+        walk.copy_runs = movers.address(dense.resize(64) + (mover + 1))  # Its two copiers follow each mover.
+        with b.when(walk.reorder.ne(0)):
+            walk.reorder = movers.address(walk.bits + reorder)
+        b.ir.ret(walk.mover.handle)
+
+
 def _choose_reader(
     b: VectorBuilder, operand: Pointer, size: Value, by_rows: Value, marks: Pointer, table: Pointer, compile: Pointer
 ) -> Value:
-    """Set the mover of a walk whose rows are not dense, or give 0 if Python raised. Many programs never need it."""
+    """Set the mover of a walk whose rows are not dense. Many programs never need this."""
     walk = Walk(operand)
     movers = Movers(table, Object(compile))
+    _return_if_big(movers, walk, _READ_BIG, _FROM_BIG)
     bits = walk.bits
     stride = walk.axis(0).stride
     code = b.variable(0)
@@ -68,6 +81,22 @@ def _choose_reader(
     return walk.mover
 
 
+def _choose_writer(b: VectorBuilder, operand: Pointer, masked: Value, table: Pointer, compile: Pointer) -> Value:
+    """As `_choose_reader`, for a target whose rows are not dense, or that is ``masked``."""
+    walk = Walk(operand)
+    movers = Movers(table, Object(compile))
+    _return_if_big(movers, walk, _WRITE_BIG, _TO_BIG)
+    bits, stride = walk.bits, walk.axis(0).stride
+    is_machine_width = (bits & bits - 1).eq(0) & (bits & 7).eq(0)
+    whole_bytes = is_machine_width & ((stride | walk.start) & 7).eq(0)
+    width = (is_machine_width | bits.eq(1)).select(bits, 0)
+    close = (stride >= bits) & (stride <= _FURTHEST_BY_WORDS) & (~whole_bytes | stride.eq(bits))
+    by_words = masked * 2 + (stride >= bits * 2).resize(64) + _WRITE_WORDS
+    spaced = close.select(by_words, width + _WRITE_STRIDED)
+    walk.mover = movers.address(walk.axis(0).list_stride.ne(0).select(width + _WRITE_INDEXED, spaced))
+    return walk.mover
+
+
 # The movers are numbered: first those in `_GENERAL`, and then each of `_BY_WIDTH` once for every width.
 _GENERAL: list[tuple[Emitter, *tuple[Hashable, ...]]] = [
     (_choose_reader,),
@@ -85,9 +114,11 @@ _GENERAL: list[tuple[Emitter, *tuple[Hashable, ...]]] = [
     *((big_order.copy_runs, True, dense) for dense in (False, True)),
     (writing.write_dense,),
     *((writing.write_words, masked, sparse) for masked in (False, True) for sparse in (False, True)),
+    (_choose_writer,),
 ]
-_CHOOSE, _DENSE, _REPEATED, _WINDOWS, _STRIDED, _INDEXED, _KEPT, _COPY_BITS = range(8)
+_CHOOSE_READER, _DENSE, _REPEATED, _WINDOWS, _STRIDED, _INDEXED, _KEPT, _COPY_BITS = range(8)
 _COPY_BIG_BITS, _READ_BIG, _, _, _WRITE_BIG, _, _, _WRITE_DENSE, _WRITE_WORDS = range(8, 17)
+_CHOOSE_WRITER = len(_GENERAL) - 1
 _BY_WIDTH: list[tuple[Emitter, *tuple[Hashable, ...]]] = [
     (writing.write_each, False),
     (writing.write_each, True),
@@ -115,45 +146,31 @@ def address_of(number: int) -> int:
     if number >= _COUNT:
         address = function_address(read_pattern, Pattern.from_code(number))
     else:
-        address = ADDRESSES[number] = function_address(*(_GENERAL[number] if kind < 0 else (*_BY_WIDTH[kind], bits)))
+        address = function_address(*(_GENERAL[number] if kind < 0 else (*_BY_WIDTH[kind], bits)))
     return address
 
 
-class Movers:
+class Movers(LateCode):
     """Emits the choice. ``table`` is `ADDRESSES`, and ``compile`` is `address_of`."""
-
-    def __init__(self, table: Pointer, compile: Object) -> None:
-        self.b = table.builder
-        self.table = table
-        self.compile = compile
-
-    def address(self, number: Value | int) -> Value:
-        address = self.b.variable(self.table[number])
-        with self.b.when(address.value.eq(0)):
-            address.value = self.compile.ask(self.b.integer(number))
-        return address.value
-
-    @contextmanager
-    def _unless_big(self, walk: Walk, mover: int, reorder: int) -> Iterator[None]:
-        """Give a view with the highest bit first these functions. The body chooses for any other view."""
-        with self.b.either(walk.is_big.ne(0)) as (big, little):
-            with big:
-                walk.mover = self.address(mover)
-                dense = walk.axis(0).stride.eq(walk.bits) & walk.axis(0).list_stride.eq(0)
-                walk.copy_runs = self.address(dense.resize(64) + (mover + 1))  # Its two copiers follow each mover.
-                with self.b.when(walk.reorder.ne(0)):
-                    walk.reorder = self.address(walk.bits + reorder)
-            with little:
-                yield
 
     def choose_reader(self, walk: Walk, size: Value, by_rows: bool) -> None:
         """Set ``mover``. With ``by_rows``, the one chosen must accept a pitch."""
-        with self._unless_big(walk, _READ_BIG, _FROM_BIG):
-            self._choose_reader(walk, size, by_rows)
+        b = self.b
+        first = walk.axis(0)
+        in_cells = (first.length <= LONGEST_DENSE_ROW) & (size >= LEAST_FOR_PATTERNS)
+        with b.either(walk.has_dense_rows & walk.is_big.eq(0) & ~in_cells) as (plain, other):
+            with plain:
+                walk.mover = self.address(_DENSE)
+            with other:
+                marks = b.scratch(first.list_stride.eq(0).select(size.like(0), selecting.MARK_BYTES))
+                self.call(_CHOOSE_READER, walk.at, size, by_rows, marks, self.table, self.compile.at)
 
     def choose_writer(self, walk: Walk, masked: Value) -> None:
-        with self._unless_big(walk, _WRITE_BIG, _TO_BIG):
-            self._choose_writer(walk, masked)
+        with self.b.either(walk.has_dense_rows & walk.is_big.eq(0) & ~masked) as (plain, other):
+            with plain:
+                walk.mover = self.address(_WRITE_DENSE)
+            with other:
+                self.call(_CHOOSE_WRITER, walk.at, masked, self.table, self.compile.at)
         walk.lone_mover = walk.mover
 
     def choose_lone_writer(self, walk: Walk, size: Value, masked: Value) -> None:
@@ -161,19 +178,6 @@ class Movers:
         far_apart = walk.axis(0).list_stride.ne(0) | (walk.axis(0).stride > _FURTHEST_BY_WORDS)
         with self.b.when(far_apart & ~masked & _suits_singly(walk, size)):
             walk.lone_mover = self.address(walk.bits + _WRITE_SINGLY)
-
-    def _choose_reader(self, walk: Walk, size: Value, by_rows: bool) -> None:
-        b = self.b
-        first = walk.axis(0)
-        in_cells = (first.length <= LONGEST_DENSE_ROW) & (size >= LEAST_FOR_PATTERNS)
-        with b.either(walk.has_dense_rows & ~in_cells) as (plain, other):
-            with plain:
-                walk.mover = self.address(_DENSE)
-            with other:
-                marks = b.scratch(first.list_stride.eq(0).select(size.like(0), selecting.MARK_BYTES))
-                choose = self.address(_CHOOSE)
-                found = b.call_address(choose, walk.at, size, by_rows, marks, self.table, self.compile.at)
-                b.return_if(found.eq(0), found)
 
     def choose_tiler(self, walk: Walk) -> None:
         """Set ``tiler`` if the view's columns have no gaps, and its rows have wide ones."""
@@ -185,14 +189,3 @@ class Movers:
         with self.b.when(crosses & large & walk.indices.eq(0) & walk.reorder.eq(0) & (bits <= WIDEST_BITS)):
             walk.tiler = self.address(walk.is_big.eq(0).select(bits + _TILE, bits + _BIG_TILE))
             walk.copy_bits = self.address(walk.is_big.eq(0).select(bits.like(_COPY_BITS), _COPY_BIG_BITS))
-
-    def _choose_writer(self, walk: Walk, masked: Value) -> None:
-        bits, stride = walk.bits, walk.axis(0).stride
-        is_machine_width = (bits & bits - 1).eq(0) & (bits & 7).eq(0)
-        whole_bytes = is_machine_width & ((stride | walk.start) & 7).eq(0)
-        width = (is_machine_width | bits.eq(1)).select(bits, 0)
-        close = (stride >= bits) & (stride <= _FURTHEST_BY_WORDS) & (~whole_bytes | stride.eq(bits))
-        by_words = masked.resize(64) * 2 + (stride >= bits * 2).resize(64) + _WRITE_WORDS
-        spaced = close.select(by_words, width + _WRITE_STRIDED)
-        number = (stride.eq(bits) & ~masked).select(bits.like(_WRITE_DENSE), spaced)
-        walk.mover = self.address(walk.axis(0).list_stride.ne(0).select(width + _WRITE_INDEXED, number))

@@ -61,7 +61,7 @@ def swapaxes(view: View, axis1: int, axis2: int) -> View:
 def retyping(element: Element, form: Kind) -> Plan:
     """Plans ``(view,)``, which gives its bits as another element, in their own order."""
     if not isinstance(form, Form):  # A method that is taken from the class can be given any object.
-        raise TypeError(f"this method needs a PackedArray, not {form!r}: pack it with pk.asarray")
+        raise TypeError(f"self must be a PackedArray, not {form!r}: pack it with pk.asarray")
     return dispatch.rearranger(lambda view: _layout.retyped(view, element, any_order=True))
 
 

@@ -50,5 +50,5 @@ def test_a_remembered_layout_is_not_given_for_an_equal_setting_of_another_type()
 )
 def test_a_method_from_the_class_refuses_an_ordinary_array(name, args):
     pk.ones(8).sum()  # The twins take over.
-    with pytest.raises(TypeError, match="needs a PackedArray"):
+    with pytest.raises(TypeError, match="must be a PackedArray"):
         getattr(pk.PackedArray, name)(np.ones((1, 2)), *args)

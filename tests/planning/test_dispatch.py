@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import inspect
 import sys
 import tracemalloc
 
@@ -12,9 +13,10 @@ import pytest
 import packedarray as pk
 from packedarray import _layout
 from packedarray._interop.numpy import function_table, ufuncs
-from packedarray._operations import shaping
+from packedarray._operations import joining, shaping
 from packedarray._operations.indexing import get_and_set
 from packedarray._planning import dispatch
+from packedarray._planning.cache import plan
 from packedarray._planning.operands import unwrap, wrap
 from packedarray_kernels.core.device import View
 from tests.planning import sequences
@@ -29,7 +31,7 @@ MISTAKES = [
     "a[...] = 99", "a[i] = i + 99", "a[i + 10**6] = s", "frozen += s", "frozen[m] = s", "a ** -b",
     "(a | 4).astype('int2', overflow='raise')", "a += 99", "a.squeeze(0)", "a.diagonal()", "a.view(pk.int7)",
     "np.add(a, b[1:])", "np.add(a, b, out=frozen)", "np.roll(a, 1, 2)", "a.__array_ufunc__()",
-    "a.__array_function__(1)",
+    "a.__array_function__(1)", "np.concatenate([a, b[None]])",
 ]  # fmt: skip
 # A kernel refuses these, and its plan then finds another way.
 DETOURS = [
@@ -174,6 +176,18 @@ def test_rearranging_agrees(function, rng):
     for view in random_views(rng, pk.int5):
         for settings in [(), (0,), (-1,), (None,), (24,), (1, 1, 0)]:
             assert outcome(twin, (view, *settings)) == outcome(definition, view, *settings), (view, settings)
+
+
+def test_joining_agrees(rng):
+    """The twin takes a tuple of pieces. A list goes to Python."""
+    join = plan(joining._joining_packed, unwrap(pk.zeros(1, pk.int5)).form, True, "raise")
+    assert not inspect.isfunction(join)
+    views = [view for view in random_views(rng, pk.int5) if view.shape]
+    for first in views:
+        alike = [view for view in views if view.ndim == first.ndim]
+        for axis in range(first.ndim):
+            pieces = first, *(pick(rng, alike if rng.random() < 0.9 else views) for _ in range(rng.integers(3)))
+            assert outcome(join, pieces, axis) == outcome(join, list(pieces), axis), (pieces, axis)
 
 
 def test_the_most_axes():

@@ -125,3 +125,11 @@ def test_a_call_is_not_alone_while_another_of_ours_runs_without_the_gil():
         a[at_zero] = values
     assert a[1] == 5 * len(at_one) % 4096
     assert team.BOARD[-1] == 0, "a call was never counted out, so no later one can be alone"
+
+
+def test_a_step_over_several_batches():
+    a = pk.zeros(6_000_000, pk.uint25)
+    values = np.arange(3_000_000, dtype=np.uint32)
+    a[1::2] = values
+    a[::2] = 7
+    np.testing.assert_array_equal(a.reshape(-1, 2), np.stack([np.full_like(values, 7), values], 1))

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import packedarray as pk
 from tests.guarded import guarded
-from tests.support import Embedded, assert_packed, random_values
+from tests.support import Embedded, assert_packed, random_values, slow_unless
 
 DTYPES = [pk.bool_, pk.int3, pk.int4, pk.uint8, pk.uint12, pk.int21]
 ORDERED_DTYPES = [
@@ -84,6 +84,44 @@ def test_indices_read_nothing_past_a_guard_page(rng):
     data[:] = rng.integers(0, 256, 3000)
     a, indices = pk.frombuffer(data, pk.int3)[::-2], np.arange(9000) % 50
     assert_packed(a[indices], a.unpack()[indices], pk.int3)
+
+
+@pytest.mark.parametrize("dtype", slow_unless([pk.uint5], [pk.bool_, pk.uint5, pk.int13, pk.int23, pk.uint32]), ids=str)
+def test_broadcast_rows_and_columns(dtype, rng, any_blocks):
+    for length in (3, 60, 1001, 2048, 20_001):
+        x = random_values(rng, dtype, (300_000 // length + 1, length + 1))
+        a = pk.asarray(x, dtype)
+        for key in (np.s_[1, 1:], np.s_[0, :0:-1], np.s_[:, 1:2]):
+            assert_packed(np.maximum(a[:, :-1], a[key]), np.maximum(x[:, :-1], x[key]), dtype)
+
+
+@pytest.mark.parametrize("dtype", [pk.bool_, pk.uint5, pk.int16], ids=str)
+def test_a_dense_copy_between_any_two_offsets(dtype, rng, any_blocks):
+    x, y = random_values(rng, dtype, (2, 30_000))
+    a, b = pk.asarray(x, dtype), pk.asarray(y, dtype)
+    for length in (1, 50, 103, 520, 29_000):
+        for start, source in rng.integers(0, 70, (6, 2)):
+            for target, values in [(a, b), (x, y)]:
+                target[start : start + length] = values[source : source + length]
+                target[: 30 * 999].reshape(30, 999)[1:3, 2:] = values[source : source + 1994].reshape(2, 997)
+            assert_packed(a, x, dtype)
+
+
+def test_a_copy_of_wide_bools_stores_zeros_and_ones():
+    target = pk.zeros(2001, "bool4")
+    target[1:] = pk.asarray(np.arange(2000) % 16, pk.uint4).view("bool4")
+    assert_packed(target[1:].view(pk.uint4), np.arange(2000) % 16 > 0, pk.uint4)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("size", [512, 40_960])
+def test_a_loop_stays_off_the_pages_on_either_side(size, rng):
+    x = random_values(rng, pk.uint5, size)
+    for at_end in (False, True):
+        a, out = (pk.frombuffer(guarded(size * bits // 8, at_end), f"uint{bits}") for bits in (5, 6))
+        a[...] = x
+        assert_packed(np.add(a, a, out=out), x + x, pk.uint6)
+        assert_packed(np.minimum(a, 9, out=a), np.minimum(x, 9), pk.uint5)
 
 
 def test_ordinary_arrays_of_any_width_and_alignment(rng):

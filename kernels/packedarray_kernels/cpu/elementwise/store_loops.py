@@ -272,13 +272,17 @@ def store_loop(
     bits = root.element.bits
     groups, faults = _fastest_way(Inputs(b, root, streams.__getitem__, roomy=True), target, count)
     group_count, size = (count + (groups.length - 1)) // groups.length, bits * groups.length // 8
+    is_one_value = all(node.name != "array" for node in nodes(root))
     if variant == CHECKING:
         with b.loop(0, group_count) as index:
             groups.compute(index)
     elif variant == STREAMING:
         _stream_out(target, group_count, size, groups)
-    elif not groups.whole and bits > 2 and all(node.name != "array" for node in nodes(root)):
-        # One value: `GROUP` elements fill whole lines, and the rest are copies of those.
+    elif is_one_value and 8 % bits == 0:  # Every byte is the same, and the C library has the fastest way to set them.
+        _fill(target, count.like(1), size, groups)
+        target.raw.fill(target.raw.load(8), group_count * size)
+    elif is_one_value and not groups.whole:
+        # `GROUP` elements fill whole lines, and the rest are copies of those.
         _fill(target, count.like(GROUP // groups.length), size, groups)
         _repeat_lines(target.raw, bits, (count + (GROUP - 1)) // GROUP)
     else:

@@ -365,6 +365,10 @@ class Pointer:
         arguments = self.handle, source.handle, byte_count.handle, ir.IntType(1)(0)
         self.builder.call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *arguments)
 
+    def fill(self, byte: Value, byte_count: Value) -> None:
+        arguments = self.handle, byte.handle, byte_count.handle, ir.IntType(1)(0)
+        self.builder.call("llvm.memset.p0.i64", ir.VoidType(), *arguments)
+
     def prefetch(self, byte_count: int = 1, *, write: bool = False) -> None:
         """Ask for the lines that start within ``byte_count`` bytes. This never faults, wherever it points."""
         options = [ir.IntType(32)(option) for option in (int(write), 3, 1)]

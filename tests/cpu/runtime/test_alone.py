@@ -1,6 +1,7 @@
 """Writes that skip their atomics: they give the same values, and are never taken while another writer can exist."""
 
 import pickle
+import sys
 import threading
 import weakref
 
@@ -133,3 +134,32 @@ def test_a_step_over_several_batches():
     a[1::2] = values
     a[::2] = 7
     np.testing.assert_array_equal(a.reshape(-1, 2), np.stack([np.full_like(values, 7), values], 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lends", [False, True], ids=["alone to the end", "lent on the way"])
+def test_another_thread_gets_a_turn_within_a_long_store(lends):
+    a = pk.zeros((1 << 23, 7), pk.bool_)
+    ends, halfway = a[:: len(a) - 1, 0], []
+    a[:, :2] = ends.tolist()[0]
+    finished = threading.Event()
+
+    def watch():
+        while not (halfway or finished.is_set()):
+            first, last = ends.tolist()
+            if first != last:
+                halfway.append(a.words if lends else None)
+
+    interval = sys.getswitchinterval()
+    thread = threading.Thread(target=watch)
+    try:
+        sys.setswitchinterval(0.001)
+        thread.start()
+        for value in (True, False) * 5:
+            a[:, :2] = value
+            assert np.count_nonzero(a) == 2 * len(a) * value
+    finally:
+        finished.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+    assert halfway

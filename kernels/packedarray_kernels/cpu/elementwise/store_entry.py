@@ -285,9 +285,7 @@ def _store_alone(b: VectorBuilder, at: Pointer, given: Pointer, piece: Value, si
         b.call_address(piece, start, stop, at)
 
     settings.movers.choose_lone_writer(target, size, settings.mask_loop.ne(0))
-    words = target.indices.eq(0).select(size.minimum(target.high - target.low >> 6), size)
-    length = team.rounded_share(size, words // alone.BATCH_WORDS + 1, multiple)
-    alone.in_batches(settings, Object(given), size, length, run)
+    alone.in_batches(settings, Object(given), size, multiple, run)
     return size
 
 

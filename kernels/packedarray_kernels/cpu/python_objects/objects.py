@@ -169,6 +169,12 @@ class Object:
         """Call a function from one integer to another."""
         return self.call(new_integer(number)).integer()
 
+    def ask_float(self) -> Value:
+        """Call a function that takes nothing and gives a float."""
+        b = self.b
+        answer = new_object(b, "PyObject_CallNoArgs", self)
+        return b.bits_of(b.call("PyFloat_AsDouble", ir.DoubleType(), answer.address.handle), 64, 1)
+
     def integer(self) -> Value:
         """The value of an int that is known to fit 64 bits."""
         return python(self.b, "PyLong_AsLongLong", self)

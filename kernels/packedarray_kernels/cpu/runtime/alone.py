@@ -18,7 +18,7 @@ from ..python_objects.objects import Object, without_gil
 from ..python_objects.operand_objects import ViewObject
 from . import team
 
-BATCH_WORDS = 1 << 20  # Changing this many takes a few milliseconds, as long as Python lets a thread keep the GIL.
+_BATCH = 1 << 20  # Storing this many elements takes a few milliseconds at most.
 MOST_HELPERS = 1  # With more threads, sharing the work gains more than dropping the atomics does.
 
 
@@ -32,16 +32,28 @@ def is_alone(settings: team.Sharing, target: Object) -> Value:
 
 
 def in_batches(
-    settings: team.Sharing, target: Object, size: Value, length: Value, run: Callable[[Value, Value, bool], None]
+    settings: team.Sharing, target: Object, size: Value, multiple: Value, run: Callable[[Value, Value, bool], None]
 ) -> None:
-    """Emit ``run(start, stop, alone)`` over ``range(size)``. Other threads get a turn after each ``length``."""
+    """Emit ``run(start, stop, alone)`` over ``range(size)``, cut at such multiples. Other threads get their turns.
+
+    A thread asks for the GIL only after it has waited for a whole switch interval, and waits anew whenever the GIL is
+    let go. So to let go more often than that would keep it waiting for ever.
+    """
     b = settings.b
-    with b.loop(0, size, length) as start:
-        with b.when(start.ne(0)), without_gil(b):
-            pass
-        stop = (start + length).minimum(size)
-        with b.either(is_alone(settings, target)) as (alone, in_company):
-            with alone:
-                run(start, stop, True)
-            with in_company, team.detached(settings.board):
-                run(start, stop, False)
+    length = team.rounded_share(size, size // _BATCH + 1, multiple)
+    interval = settings.switch_interval.ask_float()
+
+    def next_turn() -> Value:
+        return b.float_binary("fadd", settings.clock.ask_float(), b.float_binary("fadd", interval, interval))
+
+    start, turn = b.variable(0), b.variable(next_turn())
+    with b.repeat_while(lambda: (start.value < size) & is_alone(settings, target)):
+        stop = (start.value + length).minimum(size)
+        run(start.value, stop, True)
+        start.value = stop
+        with b.when((stop < size) & b.float_compare("olt", turn.value, settings.clock.ask_float())):
+            with without_gil(b):
+                pass
+            turn.value = next_turn()
+    with b.when(start.value < size), team.detached(settings.board):
+        run(start.value, size, False)

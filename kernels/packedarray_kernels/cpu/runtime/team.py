@@ -11,7 +11,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -22,7 +24,7 @@ from ...core.builder import Value
 from ...core.programs import Operands, Plan
 from ...runtime import threads
 from ...runtime.interrupts import start_thread
-from ..python_objects.bound import ArrayField, Bound, ObjectField, python_function
+from ..python_objects.bound import ArrayField, Bound, ConstantField, ObjectField, python_function
 from ..python_objects.objects import Object, new_integer, without_gil
 from ..simd.vectors import Pointer, VectorBuilder
 from .jit import Emitter, define_function, run_time_pointers
@@ -161,6 +163,8 @@ class Sharing(Bound):
 
     board = ArrayField()
     recruiter = ObjectField()
+    clock = ConstantField(time.perf_counter)
+    switch_interval = ConstantField(sys.getswitchinterval)
 
     @classmethod
     def function(cls, emit: Emitter, specialisation: tuple[Hashable, ...], **values: object) -> Callable[..., Any]:

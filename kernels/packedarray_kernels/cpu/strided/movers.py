@@ -176,7 +176,7 @@ class Movers(LateCode):
     def choose_lone_writer(self, walk: Walk, size: Value, masked: Value) -> None:
         """Set ``lone_mover``, if a call that is alone has a faster one than `choose_writer` gave."""
         far_apart = walk.axis(0).list_stride.ne(0) | (walk.axis(0).stride > _FURTHEST_BY_WORDS)
-        with self.b.when(far_apart & ~masked & _suits_singly(walk, size)):
+        with self.b.when(far_apart & ~masked & walk.is_big.eq(0) & _suits_singly(walk, size)):
             walk.lone_mover = self.address(walk.bits + _WRITE_SINGLY)
 
     def choose_tiler(self, walk: Walk) -> None:

@@ -22,7 +22,7 @@ from ..strided.call_operands import (
     Call,
     each_array,
 )
-from ..strided.transposing import TILE_ROWS
+from ..strided.transposing import TILE_BYTES, TILE_ROWS
 from ..strided.walks import Axis, Walk
 from . import store_pieces
 from .store_work import (
@@ -42,6 +42,7 @@ _MOST_SINGLE_STORES = 1 << 16  # Beyond this many indices, a scatter repays the 
 _MOST_CACHED_BITS = 1 << 27  # But into 16 MiB or less, one thread that is alone is faster than a scatter on several.
 _MOST_TILED_SOURCES = 8  # Each takes a tile of scratch space.
 _MOST_HELD_BITS = 1 << 26  # 8 MiB of checked results.
+_MOST_SCRATCH_BYTES = 14 << 20  # For all threads and any held results together. A call may use 16 MiB.
 _LONG_ROW_BITS = 1 << 13  # Beside a dense row of this length, the atomics at its ends cost little.
 
 
@@ -193,6 +194,7 @@ def _run(call: Call, settings: StoreSettings, work: StoreWork, size: Value) -> N
             b.call_address(piece, 0, size, work.at)
         with many:
             at_once = in_order.value | overlaps | one_chunk & work.buffered.ne(0)
+            work.scratch_bytes = (sources + 2) * BUFFER_BYTES
             chosen, most_axes = b.variable(piece), b.variable(0)
             with each_array(settings, work, sources) as (_, source):
                 most_axes.value = most_axes.value.maximum(source.ndim)
@@ -232,7 +234,8 @@ def _run_pieces(
     """Store alone, if that is possible and spares many atomics. Otherwise share the pieces between threads."""
     b = call.b
     target = work.walk(settings.source_count)
-    helpers = settings.recruit(most_pieces)
+    room = work.held.eq(0).select(size.like(_MOST_SCRATCH_BYTES), _MOST_SCRATCH_BYTES - _MOST_HELD_BITS // 8)
+    helpers = settings.recruit(most_pieces.minimum(room // work.scratch_bytes))
     has_long_rows = target.ndim.eq(1) | (target.axis(0).length * target.bits >= _LONG_ROW_BITS)
     has_atomics = ~(target.has_dense_rows & has_long_rows) | settings.mask_loop.ne(0)
     writes = settings.target.eq(GIVEN) & work.variant.ne(CHECKING) & work.backwards.eq(0)
@@ -264,14 +267,16 @@ def _choose_piece(b: VectorBuilder, at: Pointer, usual: Value, size: Value, at_o
     """Choose the sources' tilers, and give the address of a `store_pieces.piece` that suits them."""
     work = StoreWork(at)
     settings = work.plan
-    repeats = b.variable(b.constant(0, 1))
+    repeats = b.variable(0)
     with each_array(settings, work, settings.source_count) as (_, source):
         source.tiler = 0
         with b.when(at_once.eq(0) & (settings.source_count <= _MOST_TILED_SOURCES)):
             settings.movers.choose_tiler(source)
         work.row_length = source.tiler.ne(0).select(source.axis(0).length, work.row_length)
-        repeats.value |= store_pieces.repeats_a_row(source) & (size > settings.chunk * 2)
-    b.return_if(work.row_length.eq(0) & ~repeats.value, usual)
+        repeats.value += (store_pieces.repeats_a_row(source) & (size > settings.chunk * 2)).resize(64)
+    tiled = work.row_length.ne(0)
+    b.return_if(~tiled & repeats.value.eq(0), usual)
+    work.scratch_bytes += tiled.select(settings.source_count * TILE_BYTES, repeats.value * store_pieces.REPEAT_BYTES)
     return settings.parts.address(_COPYING_PIECE)
 
 

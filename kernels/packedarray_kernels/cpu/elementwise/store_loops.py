@@ -52,7 +52,8 @@ class _Groups(NamedTuple):
 def _fill(target: Pointer, count: Value, size: int, groups: _Groups) -> None:
     """Store ``count`` groups of ``size`` bytes, each of which is computed ``lead`` turns before it is stored."""
     b, lead = target.builder, groups.lead
-    # Each group but the last is followed by one that is stored later, and so has room. The last goes to a spare place.
+    # A group may spoil the start of the next, which is stored later. The last has no such room, so it goes to a spare
+    # place and is copied from there. The first ``lead`` turns have nothing to store yet, and write there too.
     roomy = b.has_only_avx2 and size.bit_count() > 1 and not isinstance(target, codec.BigStream)
     spare = b.scratch(size + codec.MARGIN)
     waiting: list[Variable] = []

@@ -22,7 +22,9 @@ from .store_work import (
     StoreWork,
 )
 
-_MOST_CHUNKS_IN_A_PERIOD = 3  # The copy of a repeated row is then large enough to come from the heap.
+_MOST_CHUNKS_IN_A_PERIOD = 3
+# For a period of a repeated row and one chunk more. It must be large enough that `scratch` keeps it off the stack.
+REPEAT_BYTES = (_MOST_CHUNKS_IN_A_PERIOD + 1) * BUFFER_BYTES
 _SMALL_PART = 4  # A call of at most a quarter of a chunk gets smaller buffers, on the stack.
 
 
@@ -123,7 +125,10 @@ class _Tiles:
 
 
 class _Repeats:
-    """For each source that is one row again and again, a copy of enough rows to hold any chunk. It is made once."""
+    """For each source that is one row again and again, a copy that is made once, and in which any chunk can be found.
+
+    A *period* is the fewest rows that hold a multiple of eight elements, so that each period starts on a byte.
+    """
 
     def __init__(self, settings: StoreSettings, work: StoreWork, size: Value) -> None:
         self.b = b = settings.b
@@ -131,17 +136,17 @@ class _Repeats:
         self.notes = b.scratch(settings.source_count * 16)  # The copy's address, or 0, and the elements in a period.
         with each_array(settings, work, settings.source_count) as (k, source):
             row = source.axis(0).length
-            period = row << 3 - b.trailing_zeros(row | 8)  # The fewest rows that hold a multiple of eight elements.
+            period = row << 3 - b.trailing_zeros(row | 8)
             length = period + settings.chunk
             repeats = repeats_a_row(source) & work.row_length.eq(0)
             self.notes[k * 2], self.notes[k * 2 + 1] = 0, period
             with b.when(repeats & (length * 2 <= size) & (period <= settings.chunk * _MOST_CHUNKS_IN_A_PERIOD)):
-                copy = b.scratch(b.integer((_MOST_CHUNKS_IN_A_PERIOD + 1) * BUFFER_BYTES))
+                copy = b.scratch(b.integer(REPEAT_BYTES))
                 b.call_address(source.mover, source.at, copy, 0, length, 0)
                 self.notes[k * 2] = copy.address
 
     def serve(self, k: Value, count: Value) -> Value:
-        """Only whole groups, as no zeros would follow any others."""
+        """Not for a part of a group, which the loop needs padded with zeros."""
         return self.notes[k * 2].ne(0) & (count % GROUP).eq(0)
 
     def stream(self, k: Value, index: Value, count: Value) -> Value:

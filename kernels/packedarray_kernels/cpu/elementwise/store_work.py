@@ -56,6 +56,7 @@ class StoreWork(Work):
     """With a ``row_length``, pieces are whole rows of that length, and are taken in strips as wide as a tile.
 
     ``held`` is null, or the address where the turn that checks leaves all its results, for the next turn to copy.
+    Each thread takes up to ``scratch_bytes`` for its buffers.
     """
 
     loop = IntegerField()
@@ -66,6 +67,7 @@ class StoreWork(Work):
     row_length = IntegerField()
     faulted = IntegerField()
     held = IntegerField()
+    scratch_bytes = IntegerField()
 
     @property
     def plan(self) -> StoreSettings:

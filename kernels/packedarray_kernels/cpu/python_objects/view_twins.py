@@ -18,7 +18,7 @@ from .twins import Function, Wrapping
 
 
 class _Viewer(Wrapping):
-    """A twin that makes views. It takes a view or a holder and a key, or as a plan does a tuple of those.
+    """A twin that makes views. It takes ``(view or holder, key)`` as two arguments, or in one tuple as a plan does.
 
     With ``as_scalar``, an index of one element gives that function of its bits instead of a view.
     """

@@ -31,6 +31,7 @@ from .buffers import (
 )
 
 _WORD_DTYPES = {"little": np.dtype("<u4"), "big": np.dtype(">u4")}
+_BYTE = np.dtype(np.uint8)
 _BITS = CPU.form(BOOL)
 _WRAPPING = transfer.assignment, "wrap"
 _BLOCK_BITS = 1 << 22  # Bytes are swapped in blocks that stay in the cache.
@@ -121,9 +122,12 @@ def packbits(view: View, axis: Any = None, bitorder: BitOrder = "big") -> NDArra
     """As `numpy.packbits`: a bit for each element, which is set unless the element is zero."""
     if axis is None and type(bitorder) is str and bitorder in _WORD_DTYPES and view.form.device is CPU:
         size = math.prod(shape := view.shape)
-        words = np.zeros(-(-size // WORD_BITS), _WORD_DTYPES[bitorder])
-        dispatch.call(_WRAPPING, view, View(words, _BITS, shape, (1,) if len(shape) == 1 else dense_strides(shape, 1)))
-        return np.frombuffer(words, np.uint8, -(-size // 8))
+        result = np.zeros(-(-size // WORD_BITS) * 4, _BYTE)
+        strides = (1,) if len(shape) == 1 else dense_strides(shape, 1)
+        dispatch.call(_WRAPPING, view, View(result.view(_WORD_DTYPES[bitorder]), _BITS, shape, strides))
+        if size % WORD_BITS:  # Unlike a slice, this leaves the result the owner of its memory, as NumPy's is.
+            result.resize(-(-size // 8), refcheck=False)
+        return result
     if blocks.is_small(view):
         return np.packbits(blocks.values_of(view), axis, bitorder)
     blocks.require_host("np.packbits", view)

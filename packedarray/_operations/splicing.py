@@ -23,7 +23,7 @@ from .._planning.cache import common_device
 from .._planning.operands import Array, as_array, dtype_of, unwrap
 from .._planning.partial_results import are_made_whole
 from .._planning.values import as_numpy_would, extremes
-from . import joining
+from . import joining, quick_views
 from .elementwise.result_types import grown_type
 from .indexing import get_and_set
 from .indexing.key_parsing import as_indices, is_mask
@@ -37,7 +37,7 @@ _PLACE = (transfer.placing, "raise")
 
 def _on_axis(view: View, axis: Any) -> tuple[View, int]:
     """With no axis, NumPy works on the flattened array."""
-    return (ravel(view), 0) if axis is None else (view, normalize_axis_index(axis, len(view.shape)))
+    return (quick_views.ravel(view, -1), 0) if axis is None else (view, normalize_axis_index(axis, len(view.shape)))
 
 
 def _resized_along(shape: Shape, axis: int, length: int) -> Shape:

@@ -20,6 +20,7 @@ def check(array, values):
 def test_packbits(rng, small_blocks, shape):
     values = random_values(rng, pk.bool_, shape)
     check(pk.asarray(values), values)
+    assert np.packbits(pk.asarray(values)).flags.owndata
 
 
 @pytest.mark.slow

@@ -135,8 +135,10 @@ def decode(at: Pointer, element: Element, count: int, wanted_bits: int = 8) -> V
     if bits in (2, 4):
         fields = _spread(b, at.raw.load(8, count * bits // 8), bits, isinstance(at, BigStream))
         return extended(b, fields, element) if b.has_only_avx2 else (fields ^ -element.min) + element.min
-    if bits < 8 and b.has_only_avx2:
-        return _by_pairs(at, element, count, big) if wanted_bits == 8 else _through_windows(at, element, count, big, 16)
+    if b.has_only_avx2 and wanted_bits > lane:  # Widening lanes afterwards would take longer.
+        lane = min(wanted_bits, 32)
+    elif b.has_only_avx2 and bits < 8:
+        return _by_pairs(at, element, count, big)
     return _through_windows(at, element, count, big, lane)
 
 
@@ -257,7 +259,8 @@ def _window_bytes(at: Pointer, starts: range, window: int, big: bool, skipped: i
         firsts = [(start + skipped) // 8 - base for start in served]
         picks += [len(picks) + min(byte + k, SHUFFLE_BYTES - 1) for byte in firsts for k in order]
         loads.append((at + base).load(8, SHUFFLE_BYTES))
-    return b.shuffle(b.join(loads), picks)
+    # Left to itself, LLVM would make that broadcast a slow shuffle of a register, and not a part of the load.
+    return b.shuffle(b.opaque(b.join(loads)) if b.has_only_avx2 and len(loads) > 1 else b.join(loads), picks)
 
 
 def stores_whole_vectors(bits: int, count: int) -> bool:
@@ -279,14 +282,16 @@ def encode(at: Pointer, values: Value, bits: int, *, streaming: bool = False, ma
     if bits == values.bits:
         at.store(values, streaming=streaming)
         return
-    per_store = min(count, 512 // values.bits) if b.picks_bytes else max(8, 8 * SHUFFLE_BYTES // values.bits)
+    per_shuffle = max(period(bits, 8), 8 * SHUFFLE_BYTES // values.bits)  # They must fill whole bytes.
+    per_store = min(count, 512 // values.bits) if b.picks_bytes else per_shuffle
     if big:  # The big stream of some elements is the little stream of them in reverse, read backwards.
         values = b.shuffle(values, (k ^ per_store - 1 for k in range(count)))
     values = values if masked else values & (1 << bits) - 1
     if values.bits == 16 and bits % 2 and b.has_only_avx2:
         _store_layers(at, _heads_and_tails(b, values, bits), count // per_store, big)
         return
-    merged, filled = _merge(b, values, bits)
+    in_own_lanes = b.has_only_avx2 and values.bits == 32 and bits % 4 and _fits_window(bits, 32)
+    merged, filled = (values, bits) if in_own_lanes else _merge(b, values, bits)
     if filled == 8:
         at.store(merged.resize(8), streaming=streaming)
         return

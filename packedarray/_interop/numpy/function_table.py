@@ -124,8 +124,6 @@ def _reshape(view: View, shape: Any = None, order: str = "C", *, newshape: Any =
 
 
 def _zeros_like(view: View, dtype: object = None, *args: Any, **kwargs: Any) -> Any:
-    if dtype is None and not (args or kwargs):
-        return _devices.allocate(view.shape, view.form, zeroed=True)
     wanted = None if dtype is None else as_result_type(dtype)
     # The zero of text is empty, not "0".
     return _full_like(view, np.zeros((), wanted) if isinstance(wanted, np.dtype) else 0, dtype, *args, **kwargs)
@@ -374,6 +372,8 @@ def _calling(function: Handler, names: tuple[str, ...], first: Kind, *others: Ki
         return lambda operands: NotImplemented
     if not others and (request := (by_ufunc.OF_ALL | searching.OF_ALL).get(function)):
         return plan(*request, first)
+    if not others and isinstance(first, Form) and TABLE[function] is _zeros_like:
+        return lambda operands: _devices.allocate(operands[0].shape, first, True)
     kinds = first, *others
     parameters = _parameter_names(function, names, len(kinds))
     run = with_unpacked_settings(calling(TABLE[function], names), kinds, parameters)

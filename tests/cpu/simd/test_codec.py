@@ -13,7 +13,7 @@ from packedarray_kernels.cpu.runtime import jit
 from packedarray_kernels.cpu.simd import codec
 from packedarray_kernels.cpu.simd.vectors import Pointer
 from tests.guarded import guarded
-from tests.support import assert_packed, random_values, wrapped
+from tests.support import assert_packed, random_values, slow_unless, wrapped
 
 # The features that each form is written without. It then runs as this processor can.
 WITHOUT = {"host": (), "no-vbmi": ("+avx512vbmi",), "no-avx512": ("+avx512",), "portable": ("+",)}
@@ -179,3 +179,13 @@ def test_a_fill_starts_and_ends_anywhere(bits):
     for value, part in enumerate([np.s_[8:], np.s_[:512], np.s_[24:1048], np.s_[3:30_000], np.s_[40:20_520]], 1):
         a[part] = expected[part] = value
         assert np.array_equal(a, expected)
+
+
+@pytest.mark.parametrize("bits", slow_unless([5], [3, 5, 6, 7, 9, 12, 15, 18, 23, 31]))
+def test_equality_sees_each_bit_of_each_element(bits, rng):
+    dtype = pk.dtype(f"int{bits}")
+    x = random_values(rng, dtype, 3001)
+    y = wrapped(x.astype(np.int64) ^ (rng.random(x.size) < 0.5) << rng.integers(0, bits, x.size), dtype)
+    a, b = pk.asarray(x, dtype), pk.asarray(y, dtype)
+    assert_packed(a == b, x == y, pk.bool_)
+    assert_packed(a[1:] != b[1:], x[1:] != y[1:], pk.bool_)

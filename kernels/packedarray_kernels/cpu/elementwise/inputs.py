@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 from ...core import lanewise
 from ...core.builder import Value
@@ -74,6 +75,28 @@ def field_bits(b: VectorBuilder, root: Expression) -> int | None:
     return bits if narrow and len(array_bits) == 1 else None
 
 
+@dataclass(frozen=True, slots=True)
+class _Differences(codec.Roomy):
+    """Two streams, read as one whose bits are set where they differ."""
+
+    other: Pointer
+
+    def __add__(self, byte_count: Value | int) -> _Differences:
+        return _Differences(self.builder, (self.raw + byte_count).handle, self.other + byte_count)
+
+    def load(self, bits: int, lanes: int = 1) -> Value:
+        return self.raw.load(bits, lanes) ^ self.other.load(bits, lanes)
+
+
+def _compares_streams(root: Expression) -> bool:
+    """Whether it asks if two arrays of one type are equal, at a width that takes long to unpack."""
+    if root.name not in ("equal", "not_equal"):
+        return False
+    first, second = root.arguments
+    are_plain = all(node.name == "array" and not node.is_big for node in root.arguments)
+    return are_plain and first != second and first.element is second.element and first.element.bits.bit_count() > 1
+
+
 class Inputs:
     """The operands of an expression. ``slot_value(slot)`` gives an address or a scalar, and is called once, here.
 
@@ -117,7 +140,11 @@ class Inputs:
 
     def values(self, index: Value, *, stored: bool = False) -> Result:
         """The result for the group of elements with this index."""
-        starts = ((node, self._group_at(node, index, node.element.bits * self.group // 8)) for node in self._arrays)
+        starts = [(node, self._group_at(node, index, node.element.bits * self.group // 8)) for node in self._arrays]
+        if self._roomy and _compares_streams(self.root):  # Only their differences need to be unpacked.
+            (first, at), (second, other) = starts
+            found = codec.decode(_Differences(self.b, at.handle, other), Element("u", first.element.bits), self.group)
+            return self.evaluate({first.slot: found, second.slot: found.like(0)}, self.group)
         arrays = {node.slot: codec.decode(at, node.element, self.group, self._read_bits(node)) for node, at in starts}
         return self.evaluate(arrays, self.group, stored=stored)
 

@@ -75,7 +75,8 @@ def copy_words(target: Pointer, bit: Value, word_count: Value) -> None:
             with on_a_byte:
                 target.copy_from(b.pointer(bit >> 3), word_count * 8)
             with within_a_byte:
-                with b.loop(0, last, _LINE_WORDS) as word:
+                target.store(load(last.like(0), _LINE_WORDS))  # The next starts on a line, where stores are quicker.
+                with b.loop(_LINE_WORDS - (target.address >> 3) % _LINE_WORDS, last, _LINE_WORDS) as word:
                     (word_at(b, bit) + word * 8 + PREFETCH_BYTES).prefetch()
                     (target + word * 8).store(load(word, _LINE_WORDS))
                 (target + last * 8).store(load(last, _LINE_WORDS))

@@ -186,13 +186,11 @@ class PackedArray(Methods):
         return as_packed(_layout.read_only(transfer.full(self.shape, 0, self._view.form)))
 
     def __getitem__(self, key: Any) -> Any:
-        if (kind := type(key)) is slice or key is None or key is ...:
-            return quick_views.index(self, key)
-        if kind is int:
+        if (kind := type(key)) is int:
             self._last_read = key
-        elif not issubclass(kind, tuple):
-            return dispatch.compute(_GET, self, key)
-        return dispatch.call(_GET, self, key)
+        elif kind is not slice and key is not None and key is not ...:
+            return dispatch.call(_GET, self, key) if issubclass(kind, tuple) else dispatch.compute(_GET, self, key)
+        return quick_views.index(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         view = self._view

@@ -23,7 +23,7 @@ from .indexing import get_and_set
 Viewer: TypeAlias = Callable[..., Any]
 
 
-def _until_twin(name: str, define: Callable[..., View], make_twin: Callable[[Viewer], Viewer]) -> Viewer:
+def _until_twin(name: str, define: Callable[..., Any], make_twin: Callable[[Viewer], Viewer]) -> Viewer:
     def in_python(array: Any, *rest: Any) -> Any:
         return define(array, *rest) if type(array) is View else wrap(define(packed_view("self", array), *rest))
 
@@ -43,7 +43,7 @@ def _as_numpy_does(function: Callable[..., Any]) -> Viewer:
     return _until_twin(function.__name__, define, partial(dispatch.rearranger, define))
 
 
-index = _until_twin("index", get_and_set.get, dispatch.slicer)  # Only for a slice, ``None`` or ``...``.
+index = _until_twin("index", get_and_set.get, partial(dispatch.slicer, reading=True))  # One element is a scalar.
 reshape = _until_twin("reshape", shaping.reshape, dispatch.reshaper)
 ravel = _until_twin("ravel", lambda view, minus_one: shaping.ravel(view), dispatch.reshaper)
 transpose = _until_twin("transpose", shaping.transpose, dispatch.transposer)

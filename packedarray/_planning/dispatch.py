@@ -41,6 +41,7 @@ _Planner = TypeVar("_Planner", bound=Callable[..., Plan])
 
 # This many calls through Python take about as long as loading the compiler does, so after them it is loaded anyway.
 _CALLS_BEFORE_COMPILING = 50_000
+_MOST_TABULATED_BITS = 16  # Taking a scalar from an array is quicker than calling its type.
 _MOST_LISTED_BITS = 8  # Up to here every scalar is made in advance, as looking one up is quicker than making it.
 
 _calls = itertools.count()
@@ -105,11 +106,16 @@ def _before_compiling(finish: Callable[[Array], object] | None, request: Request
     return (compute if finish else call)(request, *arguments)
 
 
-def slicer(otherwise: Callable[..., Any], reading: Form | None = None) -> Callable[..., Any]:
+class _ScalarMakers(dict[Form, Any]):
+    """`_from_bits` of each form, or None for one whose words only its device can read."""
+
+    def __missing__(self, form: Form) -> Any:
+        return self.setdefault(form, plan(_from_bits, form) if form.device.is_host else None)
+
+
+def slicer(otherwise: Callable[..., Any], reading: bool = False) -> Callable[..., Any]:
     """The twin of ``otherwise`` for a view and a basic index. If ``reading``, one element is a scalar."""
-    if not _compiled or (reading and not reading.device.is_host):
-        return otherwise
-    return view_twins.slicer(otherwise, *_classes(), plan(_from_bits, reading) if reading else None)
+    return view_twins.slicer(otherwise, *_classes(), _ScalarMakers() if reading else None) if _compiled else otherwise
 
 
 def reshaper(otherwise: Callable[..., Any]) -> Callable[..., Any]:
@@ -143,12 +149,13 @@ def _from_bits(form: Form) -> Callable[[int], np.generic]:
     element = form.element
     scalar_type = numpy_dtype(form.element).type
 
-    def convert(field: int) -> Any:
+    def convert(field: Any) -> Any:
         return scalar_type((field ^ -element.min) + element.min)
 
-    if element.bits <= _MOST_LISTED_BITS:
-        return list(map(convert, range(element.mask + 1))).__getitem__
-    return convert if element.signed else scalar_type
+    if element.bits > _MOST_TABULATED_BITS:
+        return convert if element.signed else scalar_type
+    table: Any = np.asarray(convert(np.arange(element.mask + 1)))
+    return (list(table) if element.bits <= _MOST_LISTED_BITS else table).__getitem__
 
 
 def as_scalar(array: Array) -> Any:

@@ -134,7 +134,7 @@ def compare_twin(make_twin, definition, random_argument, dtype, rng):
         return definition(*operands)
 
     for view in random_views(rng, dtype):
-        twin = make_twin(otherwise, view.form)
+        twin = make_twin(otherwise)
         for argument in (random_argument(rng) for _ in range(60)):
             assert outcome(twin, view, argument) == outcome(definition, view, argument), (view, argument)
             count += 1
@@ -143,15 +143,13 @@ def compare_twin(make_twin, definition, random_argument, dtype, rng):
 
 @pytest.mark.parametrize("dtype", [pk.bool_, pk.int21, pk.uint32], ids=str)
 def test_slicing_agrees(dtype, rng):
-    assert min(compare_twin(dispatch.slicer, get_and_set.get, random_key, dtype, rng)) > 500
+    reader = functools.partial(dispatch.slicer, reading=True)
+    assert min(compare_twin(reader, get_and_set.get, random_key, dtype, rng)) > 500
 
 
 @pytest.mark.parametrize("dtype", [pk.bool_, pk.int3], ids=str)
 def test_reshaping_agrees(dtype, rng):
-    assert (
-        min(compare_twin(lambda otherwise, _: dispatch.reshaper(otherwise), shaping.reshape, random_shape, dtype, rng))
-        > 50
-    )
+    assert min(compare_twin(dispatch.reshaper, shaping.reshape, random_shape, dtype, rng)) > 50
 
 
 @pytest.mark.parametrize("swaps", [False, True])
@@ -161,9 +159,7 @@ def test_transposing_agrees(swaps, rng):
         return (*axes[1:], pick(rng, [0, 3, -5, *ODD_ITEMS])) if rng.random() < 0.2 else tuple(axes)
 
     definition = (lambda view, axes: shaping.swapaxes(view, *axes)) if swaps else shaping.transpose
-    made = compare_twin(
-        lambda otherwise, _: dispatch.transposer(otherwise, swaps), definition, random_axes, pk.int3, rng
-    )
+    made = compare_twin(functools.partial(dispatch.transposer, swaps=swaps), definition, random_axes, pk.int3, rng)
     assert min(made) > 500
 
 

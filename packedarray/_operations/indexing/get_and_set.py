@@ -41,7 +41,7 @@ def getting(form: Form, key: Kind) -> Plan:
             return get(view, key)
         return unwrap(dispatch.compute((_getting_by,), view, *key))
 
-    return dispatch.slicer(by_items, form)
+    return dispatch.slicer(by_items, reading=True)
 
 
 def _getting_by(form: Form, *items: Kind) -> Plan:

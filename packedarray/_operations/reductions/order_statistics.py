@@ -172,5 +172,7 @@ def peak_to_peak(view: View, axis: Any = None, out: Array | None = None, keepdim
     high, low = (extreme(ufunc, view, axis, None, keepdims) for ufunc in (np.maximum, np.minimum))
     if (unpacked := narrow_integer(high.dtype)) is None:
         return np.subtract(high, low)  # NumPy refuses bools.
+    if out is None and view.element.max - view.element.min <= unpacked.max:
+        return high - low
     spread = np.subtract(np.asarray(high)[None], low).view(f"u{high.itemsize}")[0, ...]  # Unsigned, it cannot wrap.
     return deliver(view.device, as_numpy_would("np.ptp", spread, unpacked), out)

@@ -23,7 +23,7 @@ def keys(rng):
     return [np.s_[::2], np.s_[-2::-3], np.s_[5::7], indices, np.repeat(indices, 20), rng.random(SIZE) < 0.4]
 
 
-WIDTHS = [pk.bool_, pk.int3, pk.int4, pk.uint5, pk.uint8, pk.uint12, pk.int16, pk.int25, pk.uint26]
+WIDTHS = [pk.bool_, pk.uint32, pk.int3, pk.int4, pk.uint5, pk.uint8, pk.uint12, pk.int16, pk.int25, pk.uint26]
 
 
 @pytest.mark.parametrize("dtype", slow_unless([pk.uint12], WIDTHS), ids=str)

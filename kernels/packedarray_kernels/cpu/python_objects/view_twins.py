@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...core.builder import Value
@@ -20,10 +20,11 @@ from .twins import Function, Wrapping
 class _Viewer(Wrapping):
     """A twin that makes views. It takes ``(view or holder, key)`` as two arguments, or in one tuple as a plan does.
 
-    With ``as_scalar``, an index of one element gives that function of its bits instead of a view.
+    With ``scalar_makers``, an index of one element gives ``scalar_makers[form](its bits)`` instead of a view. If that
+    function is None, the call is declined.
     """
 
-    as_scalar = ObjectField()
+    scalar_makers = ObjectField()
     swaps = IntegerField()
     layout = ObjectField()
     how = ObjectField()
@@ -36,9 +37,9 @@ class _Viewer(Wrapping):
         return cls.function(emit, (holder,), otherwise=otherwise, holder_type=holder, wrapper_type=wrapper, **own)
 
 
-def slicer(otherwise: Function, holder: type, wrapper: type, as_scalar: Callable[[int], Any] | None) -> Function:
+def slicer(otherwise: Function, holder: type, wrapper: type, scalar_makers: Mapping[Any, Any] | None) -> Function:
     """Gives the view under integers, slices, ``None`` and ``...``."""
-    return _Viewer.make(_slice, otherwise, holder, wrapper, **{"as_scalar": as_scalar} if as_scalar else {})
+    return _Viewer.make(_slice, otherwise, holder, wrapper, scalar_makers=scalar_makers)
 
 
 def reshaper(otherwise: Function, holder: type, wrapper: type) -> Function:
@@ -181,7 +182,9 @@ def _slice(b: VectorBuilder, bound: Pointer, vector: Pointer, given_count: Value
                     new.decline_if(~index.less(length, signed=False))
                     offset.value += index * stride
     keep_axes(ndim)
-    with b.when(new.ndim.value.eq(0) & ellipses.value.eq(0) & ~settings.as_scalar.is_null):
+    with b.when(new.ndim.value.eq(0) & ellipses.value.eq(0) & ~settings.scalar_makers.same_as(settings.none)):
+        as_scalar = new_object(b, "PyObject_GetItem", settings.scalar_makers, old.form)
+        new.decline_if(as_scalar.same_as(settings.none))
         bits = old.bits
         data, is_big = old.storage
         position = offset.value
@@ -189,7 +192,7 @@ def _slice(b: VectorBuilder, bound: Pointer, vector: Pointer, given_count: Value
         pair, skipped = last << 32 | first, position & 31
         lowest = is_big.select(swap_bytes(pair) >> 64 - bits - skipped, pair >> skipped)
         field = lowest & (position.like(1) << bits) - 1
-        settings.as_scalar.call(new_integer(field)).return_it()
+        as_scalar.call(new_integer(field)).return_it()
     return new.finish(new_integer(offset.value))
 
 

@@ -81,6 +81,11 @@ def _choose_reader(
     return walk.mover
 
 
+def _by_words(walk: Walk, masked: Value) -> Value:
+    """The number of the `writing.write_words` that suits a walk."""
+    return masked.resize(64) * 2 + (walk.axis(0).stride >= walk.bits * 2).resize(64) + _WRITE_WORDS
+
+
 def _choose_writer(b: VectorBuilder, operand: Pointer, masked: Value, table: Pointer, compile: Pointer) -> Value:
     """As `_choose_reader`, for a target whose rows are not dense, or that is ``masked``."""
     walk = Walk(operand)
@@ -91,8 +96,7 @@ def _choose_writer(b: VectorBuilder, operand: Pointer, masked: Value, table: Poi
     whole_bytes = is_machine_width & ((stride | walk.start) & 7).eq(0)
     width = (is_machine_width | bits.eq(1)).select(bits, 0)
     close = (stride >= bits) & (stride <= _FURTHEST_BY_WORDS) & (~whole_bytes | stride.eq(bits))
-    by_words = masked * 2 + (stride >= bits * 2).resize(64) + _WRITE_WORDS
-    spaced = close.select(by_words, width + _WRITE_STRIDED)
+    spaced = close.select(_by_words(walk, masked), width + _WRITE_STRIDED)
     walk.mover = movers.address(walk.axis(0).list_stride.ne(0).select(width + _WRITE_INDEXED, spaced))
     return walk.mover
 
@@ -175,9 +179,13 @@ class Movers(LateCode):
 
     def choose_lone_writer(self, walk: Walk, size: Value, masked: Value) -> None:
         """Set ``lone_mover``, if a call that is alone has a faster one than `choose_writer` gave."""
-        far_apart = walk.axis(0).list_stride.ne(0) | (walk.axis(0).stride > _FURTHEST_BY_WORDS)
-        with self.b.when(far_apart & ~masked & walk.is_big.eq(0) & _suits_singly(walk, size)):
-            walk.lone_mover = self.address(walk.bits + _WRITE_SINGLY)
+        stride = walk.axis(0).stride
+        far_apart = walk.axis(0).list_stride.ne(0) | (stride > _FURTHEST_BY_WORDS)
+        with self.b.when(walk.is_big.eq(0)):
+            with self.b.when(far_apart & ~masked & _suits_singly(walk, size)):
+                walk.lone_mover = self.address(walk.bits + _WRITE_SINGLY)
+            with self.b.when(~far_apart & (stride > walk.bits)):  # With no atomics, even whole bytes go faster so.
+                walk.lone_mover = self.address(_by_words(walk, masked))
 
     def choose_tiler(self, walk: Walk) -> None:
         """Set ``tiler`` if the view's columns have no gaps, and its rows have wide ones."""

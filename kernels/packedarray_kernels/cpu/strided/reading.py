@@ -68,20 +68,25 @@ def stream_words(b: VectorBuilder, bit: Value) -> Callable[[Value, int], Value]:
 def copy_words(target: Pointer, bit: Value, word_count: Value) -> None:
     """Fill whole words from a stream at any bit."""
     b = target.builder
-    load = stream_words(b, bit)
+    shifted = stream_words(b, bit)
     last = word_count - _LINE_WORDS
+
+    def copy_lines(load: Callable[[Value, int], Value]) -> None:
+        target.store(load(last.like(0), _LINE_WORDS))  # The next starts on a line, where stores are quicker.
+        with b.loop(_LINE_WORDS - (target.address >> 3) % _LINE_WORDS, last, _LINE_WORDS) as word:
+            (word_at(b, bit) + word * 8 + PREFETCH_BYTES).prefetch()
+            (target + word * 8 + PREFETCH_BYTES).prefetch(write=True)
+            (target + word * 8).store(load(word, _LINE_WORDS))
+        (target + last * 8).store(load(last, _LINE_WORDS))
+
     with b.either(word_count >= _LINE_WORDS) as (many, few):
         with many, b.either((bit & 7).eq(0)) as (on_a_byte, within_a_byte):
-            with on_a_byte:
-                target.copy_from(b.pointer(bit >> 3), word_count * 8)
+            with on_a_byte:  # Not by memcpy, which on AMD's processors is ten times slower at some distances.
+                copy_lines(lambda word, lanes: b.pointer((bit >> 3) + word * 8).load(64, lanes))
             with within_a_byte:
-                target.store(load(last.like(0), _LINE_WORDS))  # The next starts on a line, where stores are quicker.
-                with b.loop(_LINE_WORDS - (target.address >> 3) % _LINE_WORDS, last, _LINE_WORDS) as word:
-                    (word_at(b, bit) + word * 8 + PREFETCH_BYTES).prefetch()
-                    (target + word * 8).store(load(word, _LINE_WORDS))
-                (target + last * 8).store(load(last, _LINE_WORDS))
+                copy_lines(shifted)
         with few, b.loop(0, word_count) as word:
-            (target + word * 8).store(load(word, 1))
+            (target + word * 8).store(shifted(word, 1))
 
 
 class Appender:

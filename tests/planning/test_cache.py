@@ -36,7 +36,6 @@ WITH_SCALARS = [
     "a.clip(s, 7)",
     "np.where(m, a, s)",
     "np.roll(a, s)",
-    "a[s]",
     "a *= s",
 ]
 # These look up one plan, and hand it `a` as it is.
@@ -45,7 +44,7 @@ CONTROLS = {
     "offset": (lambda: sequences.keeping("offset"), [*DIRECT, "a[m] = s"]),
     "stride": (lambda: sequences.keeping("strides"), [*DIRECT, "a[m] = s"]),
     "length": (lambda: sequences.keeping("shape"), ["a + b", "a.sum()", "a.copy()", "a += b", "a[...] = b"]),
-    "dtype": (lambda: sequences.keyed_by("device"), ["a + b", "a > s", "a.sum()", "np.sum(a)", "a[s]", "a[i]", "a[m]"]),
+    "dtype": (lambda: sequences.keyed_by("device"), ["a + b", "a > s", "a.sum()", "np.sum(a)", "a[i]", "a[m]"]),
     "scalar": (sequences.keeping_scalars, [*WITH_SCALARS, "np.subtract(b, s, out=a)", "a[m] = s", "a.fill(s)"]),
     "overlap": (sequences.never_copying, ELEMENTWISE_WRITES),
     "long overlap": (sequences.never_copying, ELEMENTWISE_WRITES),

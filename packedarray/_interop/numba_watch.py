@@ -25,8 +25,9 @@ def _listen(module: str) -> None:
     event = sys.modules[module]
 
     class Loading(event.Listener):  # type: ignore[name-defined, misc]
-        def on_start(self, _: Any) -> None:
-            from . import numba  # noqa: F401
+        def on_start(self, started: Any) -> None:
+            if "built_in" not in (started.data or ()):  # The library's own kernels do not pass through Numba's typing.
+                from . import numba  # noqa: F401
 
         def on_end(self, _: Any) -> None:
             pass

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,15 +35,20 @@ from ..core.shapes import MAX_BITS, WORD_BITS
 from ..core.views import along
 from ..emit.evaluation import fits_machine
 from ..runtime import threads
+from ..runtime.importing import LateModule
 from .elementwise import random_bits, row_layouts, store_entry, store_loops, store_work
 from .elementwise.row_loops import RowLayout, row_loop
 from .indexing import indexed_entries
-from .linalg import kernel_choice
 from .reductions import reduce_loops
 from .reductions.column_loops import column_loop
 from .reductions.reduce_entry import SCRATCH_RESULTS, bind_reduce
 from .runtime.jit import Emitter, function_address
 from .strided.call_operands import ARRAY, INDICES, INTEGER, TABLE, Rule, chunk_length, rule_for
+
+if TYPE_CHECKING:
+    from .linalg import kernel_choice
+else:
+    kernel_choice = LateModule(".linalg.kernel_choice", __package__)
 
 # A target this large would push everything else out of the caches, so its stores go round them.
 STREAMING_BYTES = 16 << 20

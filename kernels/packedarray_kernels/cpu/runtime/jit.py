@@ -116,7 +116,8 @@ def _compiling(emit: Emitter) -> Any:
     if sys.is_finalizing():  # Numba can no longer make a dispatcher.
         allow_imports_at_exit()
         return contextlib.nullcontext()
-    return event.trigger_event("numba:compile", {"dispatcher": njit(emit), "args": (), "return_type": None})
+    data = {"dispatcher": njit(emit), "args": (), "return_type": None, "built_in": True}
+    return event.trigger_event("numba:compile", data)
 
 
 def _optimise(module: binding.ModuleRef, machine: binding.TargetMachine, lightly: bool) -> None:

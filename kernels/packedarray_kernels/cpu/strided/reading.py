@@ -72,12 +72,12 @@ def copy_words(target: Pointer, bit: Value, word_count: Value) -> None:
     last = word_count - _LINE_WORDS
 
     def copy_lines(load: Callable[[Value, int], Value]) -> None:
-        target.store(load(last.like(0), _LINE_WORDS))  # The next starts on a line, where stores are quicker.
-        with b.loop(_LINE_WORDS - (target.address >> 3) % _LINE_WORDS, last, _LINE_WORDS) as word:
+        # All but the first and last stores start on a line, where they are quicker.
+        with b.loop(0 - (target.address >> 3) % _LINE_WORDS, word_count, _LINE_WORDS) as start:
+            word = start.minimum(last).maximum(0)
             (word_at(b, bit) + word * 8 + PREFETCH_BYTES).prefetch()
             (target + word * 8 + PREFETCH_BYTES).prefetch(write=True)
             (target + word * 8).store(load(word, _LINE_WORDS))
-        (target + last * 8).store(load(last, _LINE_WORDS))
 
     with b.either(word_count >= _LINE_WORDS) as (many, few):
         with many, b.either((bit & 7).eq(0)) as (on_a_byte, within_a_byte):

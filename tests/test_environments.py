@@ -23,6 +23,7 @@ ALL_KERNELS = [
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.slow
 def test_nothing_is_touched_past_a_guard_page():
     def run(*arguments):
         return subprocess.run(

@@ -372,6 +372,7 @@ def check_right_or_refused(path, expected):
             assert_equal(loaded, expected)
 
 
+@pytest.mark.slow
 def test_each_altered_byte_is_harmless_or_refused(path, rng):
     original, expected = VERSION_1.read_bytes(), version_1_contents()
     path.write_bytes(original)

@@ -21,7 +21,7 @@ SLOW_RUNS = ["uint3", "int5", "uint5", "int6", "uint6", "int7"]
 ODD_WIDTHS = ["int3", "uint7", *[pytest.param(name, marks=pytest.mark.slow) for name in SLOW_RUNS]]
 
 
-@pytest.fixture(params=WITHOUT)
+@pytest.fixture(params=slow_unless(["host"], WITHOUT))
 def compiled(request, monkeypatch):
     name, features = cpu.target()
     kept = frozenset(feature for feature in features if not feature.startswith(WITHOUT[request.param]))

@@ -12,7 +12,7 @@ from tests.support import Embedded, assert_packed, random_values, slow_unless
 
 DTYPES = [pk.bool_, pk.int3, pk.int4, pk.uint8, pk.uint12, pk.int21]
 ORDERED_DTYPES = [
-    *((dtype, "little") for dtype in DTYPES),
+    *(pytest.param(dtype, "little", marks=() if dtype in DTYPES[::2] else pytest.mark.slow) for dtype in DTYPES),
     *(pytest.param(dtype, "big", marks=() if dtype is pk.int3 else pytest.mark.slow) for dtype in DTYPES),
 ]
 SIZE = 36 * 1152

@@ -89,6 +89,7 @@ def test_what_cannot_work_does_not_compile():
             numba.njit(function)(array)
 
 
+@pytest.mark.slow
 def test_prange_and_cache(tmp_path):
     (tmp_path / "program.py").write_text(
         """

@@ -76,6 +76,7 @@ def test_indexing_at_every_width(dtype, data):
 
 @settings(strategies.seeded, max_examples=3 * strategies.seeded.max_examples)
 @given(strategies.embedded(st.sampled_from([pk.int4, pk.uint3, pk.bool_])), st.data())
+@pytest.mark.slow
 def test_indexing_in_many_blocks(small_blocks, held, data):
     _compare_with_numpy(held, data)
 

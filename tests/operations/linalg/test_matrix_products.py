@@ -18,6 +18,7 @@ def _expected(x, y):
 
 @strategies.seeded
 @given(st.sampled_from([0, 1, 5, 70, 1500]), st.data())
+@pytest.mark.slow
 def test_vectors_matrices_and_stacks_on_either_side(any_blocks, depth, data):
     left = data.draw(st.sampled_from([(depth,), (9, depth), (0, depth), (2, 1, 3, depth)]))
     right = data.draw(st.sampled_from([(depth,), (depth, 2), (depth, 11), (2, depth, 3)]))

@@ -61,6 +61,7 @@ def test_gptq_with_every_zero_point_where_15_stands_for_0(recipes, rng):
     check(recipes["gptq"](qweight, qzeros, scales, 128), expected.T, rng)
 
 
+@pytest.mark.slow
 def test_nf4(recipes, rng):
     torch, library = pytest.importorskip("torch"), pytest.importorskip("bitsandbytes.functional")
     w = rng.standard_normal((32, 256), np.float32)

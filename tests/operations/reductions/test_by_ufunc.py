@@ -32,6 +32,7 @@ def axes(ndim):
 
 @settings(strategies.seeded, max_examples=3 * strategies.seeded.max_examples)
 @given(st.sampled_from(NAMES), strategies.embedded(st.sampled_from(SOME_DTYPES)), st.booleans(), st.data())
+@pytest.mark.slow
 def test_any_axes(any_blocks, name, held, keepdims, data):
     options = {"axis": data.draw(axes(held.values.ndim))} | ({} if name == "cumsum" else {"keepdims": keepdims})
     compare(getattr(np, name), held, **options)

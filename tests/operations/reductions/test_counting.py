@@ -46,6 +46,7 @@ def test_bincount_limits():
 
 @strategies.seeded
 @given(strategies.embedded(some, strategies.shapes(min_dims=1)), st.data())
+@pytest.mark.slow
 def test_hamming_and_array_equal(any_blocks, first, data):
     shape = first.values.shape
     shapes = st.sampled_from([shape, shape[-1:], (2, *[1] * len(shape[1:]), shape[-1]), ()])

@@ -28,7 +28,6 @@ from .elementwise.result_types import common_type, grown_type
 
 Joiner: TypeAlias = Callable[[Sequence[Array], int | None], Array]  # Takes the pieces and the axis.
 
-_SEQUENCES = frozenset({list, tuple})
 _FEW_PIECES = 8  # Up to here, each number of pieces has a plan of its own.
 
 
@@ -139,7 +138,7 @@ def concatenate(
     arrays: Sequence[object], axis: Any = 0, out: Any = None, *, dtype: object = None, casting: str = "same_kind"
 ) -> Any:
     is_plain = type(axis) is int and out is None and dtype is None and casting == "same_kind"
-    are_few = type(arrays) in _SEQUENCES and 0 < len(arrays) <= _FEW_PIECES
+    are_few = type(arrays) in (list, tuple) and 0 < len(arrays) <= _FEW_PIECES
     if is_plain and are_few and (joined := dispatch.call((_joining_few, axis), *arrays)) is not None:
         return joined
     pieces = as_sequence(arrays)

@@ -27,7 +27,7 @@ from ..._planning.values import (
 )
 from .reduction_rules import ON_BOOLS, REORDERABLE, asked_type, checked_element, exact_form, fit_totals, result_dtype
 
-_BLOCK_SHARE = 4  # Totals are made in this small a share of a block at a time, to stay in the cache.
+_BLOCK_SHARE = 4  # Totals are made in this small a share of a block at a time. Smaller shares were slower.
 
 
 def accumulate(ufunc: np.ufunc, view: View, axis: Any = None, dtype: object = None, out: Any = None) -> Any:

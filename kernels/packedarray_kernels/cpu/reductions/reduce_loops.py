@@ -24,6 +24,7 @@ Trim: TypeAlias = Callable[[Value], Value]
 
 VECTOR_BINS = 16  # Up to here, comparing with every value beats incrementing counters.
 BYTE_COUNTER_CHUNK = 7680  # 240 groups of 32, so that a lane's count fits a byte.
+_COUNTED_BATCH, _COUNTED_TOGETHER = 1024, 8
 
 
 class Row(NamedTuple):
@@ -315,13 +316,25 @@ def _count_matches(rows: Rows, inputs: Inputs) -> list[Value]:
 
 
 def _increment_counters(rows: Rows, row: Row, inputs: Inputs) -> None:
-    group = inputs.group
-    ranks = rows.b.scratch(2 * group)
+    """Ranks are unpacked a batch ahead. If each came straight from a vector, its counter's address would be known so
+    late that some processors would wait for every increment to end before starting the next.
+    """
+    b, group = rows.b, inputs.group
+    ranks = b.scratch(2 * _COUNTED_BATCH)
+    filled = b.variable(0)
 
-    def count(index: Value, trim: Trim) -> None:
-        ranks.store(trim(_ranks(inputs, index)).resize(16))
-        for k in range(group):
-            row.result[(ranks + 2 * k).load(16).resize(64)] += 1
+    def increment() -> None:
+        with b.loop(0, filled.value, _COUNTED_TOGETHER) as first:
+            for rank in [(ranks + (first + k) * 2).load(16) for k in range(_COUNTED_TOGETHER)]:
+                row.result[rank.resize(64)] += 1
+        filled.value = b.integer(0)
 
-    rows.groups(group, count)
+    def unpack(index: Value, trim: Trim) -> None:
+        with b.when(filled.value.eq(_COUNTED_BATCH)):
+            increment()
+        (ranks + filled.value * 2).store(trim(_ranks(inputs, index)).resize(16))
+        filled.value += group
+
+    rows.groups(group, unpack)
+    increment()
     row.result[0] -= (0 - rows.count) % group  # Trimmed lanes were counted as rank 0.

@@ -59,7 +59,7 @@ def test_a_group_is_unpacked_and_packed_within_its_bytes(compiled, rng, bits):
         values = rng.integers(element.min, element.max + 1, count)
         size, expected = count * bits // 8, stream(lanes.astype(int), bits, order)
         source = guarded(margin + size + (codec.OVERREAD if bits & bits - 1 else 0), not margin)[margin:]
-        target = guarded(size + margin, True)[:size]
+        target = guarded(size + (codec.OVERWRITE if margin else 0), True)[:size]
         source[:] = 255
         source[:size] = stream(values, bits, order)
         compiled(emit)(source.ctypes.data, lanes.ctypes.data, target.ctypes.data)

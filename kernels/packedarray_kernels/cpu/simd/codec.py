@@ -20,12 +20,13 @@ from .vectors import Pointer, VectorBuilder
 
 OVERREAD = 32
 MARGIN = 16
+OVERWRITE = 32
 LARGEST_GROUP = 64
 SHUFFLE_BYTES = 16  # Without VBMI, byte shuffles are cheap only within this many bytes.
 
 
 class Roomy(Pointer):
-    """The address of a group, where `decode` may read ``MARGIN`` bytes before, or `encode` spoil as many after."""
+    """A group's address, where `decode` may read ``MARGIN`` bytes before, or `encode` spoil ``OVERWRITE`` after."""
 
     __slots__ = ()
 
@@ -287,8 +288,8 @@ def encode(at: Pointer, values: Value, bits: int, *, streaming: bool = False, ma
     if big:  # The big stream of some elements is the little stream of them in reverse, read backwards.
         values = b.shuffle(values, (k ^ per_store - 1 for k in range(count)))
     values = values if masked else values & (1 << bits) - 1
-    if values.bits == 16 and bits % 2 and b.has_only_avx2:
-        _store_layers(at, _heads_and_tails(b, values, bits), count // per_store, big)
+    if values.bits == 16 and bits % 2 and "+avx2" in b.features:
+        _store_layers(at, _heads_and_tails(b, values, bits, per_store), count // per_store, big)
         return
     in_own_lanes = b.has_only_avx2 and values.bits == 32 and bits % 4 and _fits_window(bits, 32)
     merged, filled = (values, bits) if in_own_lanes else _merge(b, values, bits)
@@ -316,14 +317,14 @@ def store_runs(at: Pointer, runs: Value, run_bits: int, piece_count: int, *, big
     _store_layers(at, layers, piece_count, big)
 
 
-def _heads_and_tails(b: VectorBuilder, values: Value, bits: int) -> list[_Layer]:
+def _heads_and_tails(b: VectorBuilder, values: Value, bits: int, per_piece: int) -> list[_Layer]:
     """For 16-bit lanes. An element's tail lies in its last byte, and its head in the one or two bytes before."""
     starts = range(0, values.lanes * bits, bits)
     head_bits = [(start + bits - 1 & -8) - start for start in starts]
     heads = values * b.opaque(b.vector((1 << start % 8 for start in starts), 16))
     tails = b.multiply_high(values, b.vector((1 << 16 - length for length in head_bits), 16))
-    layers = [_Layer(b.recast(part, 8), [-1] * bits) for part in (heads, tails)]
-    for k, start in enumerate(starts[:8]):
+    layers = [_Layer(b.recast(part, 8), [-1] * (per_piece * bits // 8)) for part in (heads, tails)]
+    for k, start in enumerate(starts[:per_piece]):
         first, last = start // 8, (start + bits - 1) // 8
         layers[0].picks[first:last] = range(2 * k, 2 * k + last - first)
         layers[1].picks[last] = 2 * k
@@ -344,7 +345,8 @@ def _store_layers(at: Pointer, layers: list[_Layer], piece_count: int, big: bool
     joined = layers[0].data.like(0)
     for data, picks in layers:
         by_piece = ([picks[k] for k in order] + [-1] * (width - len(order)) for order in orders)
-        joined |= b.permute(data, [p if p < 0 else p + k * width for k, piece in enumerate(by_piece) for p in piece])
+        places = [p if p < 0 else p + k * width for k, piece in enumerate(by_piece) for p in piece]
+        joined |= b.permute(data, places, zeros=len(layers) > 1)
     *pieces, last = b.cut(joined, width)
     parts = [(k * size, b.shuffle(piece, range(2 * half))) for k, piece in enumerate(pieces)]
     if in_halves:
@@ -363,12 +365,13 @@ def _merge(b: VectorBuilder, value: Value, filled: int) -> tuple[Value, int]:
         lane = value.bits
         if lane == 8 or (lane == 16 and filled < 15):
             value = b.multiply_pairs(b.vector([1, 1 << filled] * (value.lanes // 2), lane), value)
-        elif "+avx2" in b.features:  # Lanes can each be shifted by their own amount.
+        elif b.has_only_avx2:  # Lanes can each be shifted by their own amount.
             touching = value << b.vector([lane - filled, 0] * (value.lanes // 2), lane)
             value = b.recast(touching, 2 * lane) >> lane - filled
         else:
             wide = b.recast(value, 2 * lane)
-            ones = (1 << filled) - 1
-            value = wide & ones | wide >> lane - filled & ones << filled
+            second = wide >> lane - filled
+            # With AVX-512 this choice is one instruction, unless LLVM can see the mask.
+            value = second ^ (second ^ wide) & b.opaque(wide.like((1 << filled) - 1))
         filled *= 2
     return value, filled

@@ -188,13 +188,17 @@ class VectorBuilder(LlvmBuilder):
         fenced = self.call(f"llvm.arithmetic.fence.v{floats.type.count}f32", floats.type, floats)
         return self.bits_of(fenced, value.bits, value.lanes)
 
-    def permute(self, data: Value, picks: Sequence[int]) -> Value:
-        """As `shuffle`, for bytes. LLVM is kept from repeating it for each use of the result."""
+    def permute(self, data: Value, picks: Sequence[int], *, zeros: bool = True) -> Value:
+        """As `shuffle`, for bytes. LLVM is kept from repeating it for each use of the result.
+
+        Without ``zeros``, a pick of -1 gives any byte.
+        """
         if not self.picks_bytes:
             return self.opaque(self.shuffle(data, picks))
         # With VBMI, a shuffle that can give zeros is slower than a plain one and a mask.
         taken = self.shuffle(data, (k if pick < 0 else pick for k, pick in enumerate(picks)))
-        return self.opaque(taken) & self.vector((-(pick >= 0) for pick in picks), 8)
+        wanted = self.opaque(self.vector((pick >= 0 for pick in picks), 8)).ne(0)
+        return self.opaque(wanted.select(taken, 0) if zeros else taken)
 
     def join(self, parts: Sequence[Value]) -> Value:
         """Concatenate a power-of-two number of equal vectors."""

@@ -123,6 +123,7 @@ def read_pattern(
     together = round_lanes // math.gcd(round_lanes, period)  # These many cells fill whole segments.
     batch = max(1, _BATCH_BYTES // (max(apart, period) * lane_bytes * together)) * together
     size = (batch * max(apart, period) + span + 2 * group) * lane_bytes + 2 * codec.OVERREAD
+    ahead = -(batch * apart * bits // 8) if pattern.advance < 0 else PREFETCH_BYTES  # The next batch may lie before.
     packed, unpacked, shuffled = (b.scratch(size) for _ in range(3))
 
     def rearrange(lowest: Value, cells: Value, rounds: Value) -> None:
@@ -135,7 +136,7 @@ def read_pattern(
             b.call_address(walk.copy_bits, packed.address * 8, lowest, covered * bits)
         with b.loop(0, covered, group) as k:
             at = b.pointer(source.value + (k >> 3) * bits)
-            (at + PREFETCH_BYTES).prefetch(group * bits // 8)
+            (at + ahead).prefetch(group * bits // 8)
             (unpacked + k * lane_bytes).store(codec.decode(at, element, group))
         with b.loop(0, rounds) as k:
             origin = unpacked + (rounds - 1 - k if pattern.advance < 0 else k) * (together * apart * lane_bytes)

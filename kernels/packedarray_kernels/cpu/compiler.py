@@ -36,7 +36,7 @@ from ..core.views import along
 from ..emit.evaluation import fits_machine
 from ..runtime import threads
 from ..runtime.importing import LateModule
-from .elementwise import random_bits, row_layouts, store_entry, store_loops, store_work
+from .elementwise import neighbours, random_bits, row_layouts, store_entry, store_loops, store_work
 from .elementwise.row_loops import RowLayout, row_loop
 from .indexing import indexed_entries
 from .reductions import reduce_loops
@@ -171,12 +171,16 @@ def _compile_store(program: Store, refused: Refused, device: Device) -> Plan:
     @functools.cache
     def loop(number: int) -> int:
         big_slots, variant = divmod(number, store_work.VARIANT_COUNT)
+        if number < 0:
+            return function_address(store_loops.store_loop, value, variant, neighbours.distances(-big_slots))
         if not big_slots or (on_bits and big_slots == all_slots):  # Single bits need only be in one order throughout.
             return function_address(store_loops.store_loop, on_bits or value, variant)
         ordered = expression.with_big_arrays(value, big_slots)
         return function_address(store_loops.big_store_loop, ordered, variant, bool(big_slots >> source_count), scale)
 
-    return bind(loop, scale=scale, takes_big=int(program.where is None and program.axis is None))
+    is_plain = program.where is None and program.axis is None
+    second_slot = neighbours.second_slot(value) if is_plain and not on_bits else 0
+    return bind(loop, scale=scale, takes_big=int(is_plain), second_slot=second_slot)
 
 
 def _bind_rows(program: Store, layout: RowLayout, refused: Refused) -> Plan:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...core import lanewise
@@ -100,11 +100,18 @@ def _compares_streams(root: Expression) -> bool:
 class Inputs:
     """The operands of an expression. ``slot_value(slot)`` gives an address or a scalar, and is called once, here.
 
-    If the streams are ``roomy``, a `codec.MARGIN` before each may be read.
+    If the streams are ``roomy``, a `codec.MARGIN` before each may be read. With the ``distances`` of `neighbours`, only
+    `values` can be used, for each group in turn. It then reads one group ahead.
     """
 
     def __init__(
-        self, b: VectorBuilder, root: Expression, slot_value: Callable[[int], Value], *, roomy: bool = False
+        self,
+        b: VectorBuilder,
+        root: Expression,
+        slot_value: Callable[[int], Value],
+        *,
+        roomy: bool = False,
+        distances: Sequence[int] = (),
     ) -> None:
         self._roomy = roomy
         self.b = b
@@ -112,6 +119,9 @@ class Inputs:
         self.group = group_size(root)
         self._given = {node.slot: slot_value(node.slot) for node in operands(root)}
         self._arrays = [node for node in operands(root) if node.name == "array"]
+        self.distances = distances
+        if distances:
+            self._unpacked = b.variable(self._decoded(self._arrays[0], b.integer(0)))
 
     def evaluate(self, arrays: Mapping[int, Value], lanes: int, *, least_bits: int = 8, stored: bool = True) -> Result:
         """The result for a vector of unpacked elements from each array, which are given by slot."""
@@ -133,19 +143,28 @@ class Inputs:
             return codec.BigStream.at(at, node.element.bits)
         return codec.Roomy(self.b, at.handle) if self._roomy else at
 
-    def _read_bits(self, array: Expression) -> int:
-        """The narrowest lanes in which any node computes with an array."""
+    def _start(self, array: Expression, index: Value) -> Pointer:
+        return self._group_at(array, index, array.element.bits * self.group // 8)
+
+    def _decoded(self, array: Expression, index: Value) -> Value:
+        """A group of an array, perhaps already in the narrowest lanes in which any node computes with it."""
         users = [bits for node, bits in widths(self.root).items() if array in node.arguments]
-        return min(users, default=8)
+        return codec.decode(self._start(array, index), array.element, self.group, min(users, default=8))
 
     def values(self, index: Value, *, stored: bool = False) -> Result:
         """The result for the group of elements with this index."""
-        starts = [(node, self._group_at(node, index, node.element.bits * self.group // 8)) for node in self._arrays]
-        if self._roomy and _compares_streams(self.root):  # Only their differences need to be unpacked.
-            (first, at), (second, other) = starts
-            found = codec.decode(_Differences(self.b, at.handle, other), Element("u", first.element.bits), self.group)
-            return self.evaluate({first.slot: found, second.slot: found.like(0)}, self.group)
-        arrays = {node.slot: codec.decode(at, node.element, self.group, self._read_bits(node)) for node, at in starts}
+        if self.distances:
+            following = self._decoded(self._arrays[0], index + 1)
+            both, self._unpacked.value = self.b.join([self._unpacked.value, following]), following
+            firsts = {node.slot: self.distances[node.slot] for node in self._arrays}
+            arrays = {slot: self.b.shuffle(both, range(first, first + self.group)) for slot, first in firsts.items()}
+        elif self._roomy and _compares_streams(self.root):  # Only their differences need to be unpacked.
+            first, second = self._arrays
+            differences = _Differences(self.b, self._start(first, index).handle, self._start(second, index))
+            found = codec.decode(differences, Element("u", first.element.bits), self.group)
+            arrays = {first.slot: found, second.slot: found.like(0)}
+        else:
+            arrays = {node.slot: self._decoded(node, index) for node in self._arrays}
         return self.evaluate(arrays, self.group, stored=stored)
 
     def fields(self, index: Value, bits: int) -> Iterator[Result]:

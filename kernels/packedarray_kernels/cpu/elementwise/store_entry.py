@@ -22,9 +22,10 @@ from ..strided.call_operands import (
     Call,
     each_array,
 )
+from ..strided.movers import LEAST_FOR_PATTERNS
 from ..strided.transposing import TILE_BYTES, TILE_ROWS
 from ..strided.walks import Axis, Walk
-from . import store_pieces
+from . import neighbours, store_pieces
 from .store_work import (
     CACHED,
     CHECKING,
@@ -84,6 +85,7 @@ def store_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
     work.row_length = 0
     work.faulted = 0
     work.held = 0
+    work.ahead = 0
     with b.when(size.ne(0)):
         call.merge(array_count, size.like(-1))
         _run(call, settings, work, size)
@@ -176,7 +178,10 @@ def _run(call: Call, settings: StoreSettings, work: StoreWork, size: Value) -> N
     piece = define_function(b, store_pieces.piece, False)
     target.private = target.alone = 0
     target.uniform = settings.uniform
-    orders = call.keep_big(sources + 1, size, settings.takes_big.ne(0)) * VARIANT_COUNT
+    code = b.variable(call.keep_big(sources + 1, size, settings.takes_big.ne(0)))
+    with b.when((size >= LEAST_FOR_PATTERNS) & code.value.eq(0) & ~in_place.value & neighbours.may_be(work)):
+        code.value = 0 - b.call_address(settings.parts.address(_JOIN_NEIGHBOURS), work.at)
+    orders = code.value * VARIANT_COUNT
     work.loop = settings.loop
     with b.when(orders.ne(0)):
         work.loop = settings.variant.ask(orders + CACHED)
@@ -299,8 +304,9 @@ _PARTS: list[tuple[Emitter, *tuple[Hashable, ...]]] = [
     (_choose_piece,),
     (store_pieces.piece, True),
     (_store_alone,),
+    (neighbours.join,),
 ]
-_INDEX, _CHOOSE_PIECE, _COPYING_PIECE, _STORE_ALONE = range(len(_PARTS))
+_INDEX, _CHOOSE_PIECE, _COPYING_PIECE, _STORE_ALONE, _JOIN_NEIGHBOURS = range(len(_PARTS))
 PARTS = np.zeros(len(_PARTS), np.int64)
 
 

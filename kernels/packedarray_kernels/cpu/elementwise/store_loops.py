@@ -54,8 +54,8 @@ def _fill(target: Pointer, count: Value, size: int, groups: _Groups) -> None:
     b, lead = target.builder, groups.lead
     # A group may spoil the start of the next, which is stored later. The last has no such room, so it goes to a spare
     # place and is copied from there. The first ``lead`` turns have nothing to store yet, and write there too.
-    roomy = b.has_only_avx2 and size.bit_count() > 1 and not isinstance(target, codec.BigStream)
-    spare = b.scratch(size + codec.MARGIN)
+    roomy = (b.has_only_avx2 or b.picks_bytes) and size.bit_count() > 1 and not isinstance(target, codec.BigStream)
+    spare = b.scratch(size + codec.OVERWRITE)
     waiting: list[Variable] = []
     with b.loop(-lead, count) as index:
         if lead:
@@ -237,14 +237,15 @@ def _by_fields(inputs: Inputs, count: Value, field_bits: int) -> tuple[_Groups, 
 def _by_values(inputs: Inputs, count: Value) -> tuple[_Groups, Faults]:
     bits, group = inputs.root.element.bits, inputs.group
     faults = Faults(inputs.b, inputs.root, group)
+    lane = Element("u", bits).unpacked.bits
 
     def compute(index: Value) -> Value:
         values, found = inputs.values(index, stored=True)
-        faults.note(found, count - index * group)
-        return values
+        faults.note(found, count - index * group, always_trim=bool(inputs.distances))
+        return values.resize(lane) & (1 << bits) - 1  # Here, LLVM still knows whether any higher bit can be set.
 
     def store(at: Pointer, values: Value, streaming: bool) -> None:
-        codec.encode(at, values, bits, streaming=streaming)
+        codec.encode(at, values, bits, streaming=streaming, masked=True)
 
     return _Groups(group, compute, store, codec.stores_whole_vectors(bits, group), _lead(inputs.b, inputs.root)), faults
 
@@ -254,6 +255,8 @@ def _fastest_way(inputs: Inputs, target: Pointer, count: Value) -> tuple[_Groups
     b, root = inputs.b, inputs.root
     bits = root.element.bits
     is_big = isinstance(target, codec.BigStream)
+    if inputs.distances:
+        return _by_values(inputs, count)
     if length := run_length(b, root):
         return _by_runs(inputs, count, length, is_big)
     if fits_pairs(b, root) and not is_big:
@@ -267,11 +270,18 @@ def _fastest_way(inputs: Inputs, target: Pointer, count: Value) -> tuple[_Groups
 
 
 def store_loop(
-    b: VectorBuilder, target: Pointer, streams: Pointer, count: Value, first: Value, root: Expression, variant: int
+    b: VectorBuilder,
+    target: Pointer,
+    streams: Pointer,
+    count: Value,
+    first: Value,
+    root: Expression,
+    variant: int,
+    distances: tuple[int, ...] = (),
 ) -> Value:
-    """Store ``count`` elements, and give whether any faulted."""
+    """Store ``count`` elements, and give whether any faulted. The ``distances`` are those of `neighbours`."""
     bits = root.element.bits
-    groups, faults = _fastest_way(Inputs(b, root, streams.__getitem__, roomy=True), target, count)
+    groups, faults = _fastest_way(Inputs(b, root, streams.__getitem__, roomy=True, distances=distances), target, count)
     group_count, size = (count + (groups.length - 1)) // groups.length, bits * groups.length // 8
     is_one_value = all(node.name != "array" for node in nodes(root))
     if variant == CHECKING:

@@ -48,7 +48,7 @@ def piece(b: VectorBuilder, start: Value, stop: Value, at: Pointer, keeps_copies
     width = in_strips.select(start.like(TILE_COLUMNS), _loop_length(settings, work, stop - start))
     copies = (_Tiles(settings, work, stop), _Repeats(settings, work, stop - start)) if keeps_copies else ()
     last = b.variable(0)
-    read_count = _only_copies_held(work).select(sources.like(0), sources)
+    read_count = _only_copies_held(work).select(sources.like(0), work.ahead.eq(0).select(sources, 1))
     with b.when(work.backwards.ne(0)):
         last.value = (row_length - 1) // width * width
     with b.loop(0, row_length, width) as done, b.loop(start, stop, row_length) as row:
@@ -61,7 +61,7 @@ def piece(b: VectorBuilder, start: Value, stop: Value, at: Pointer, keeps_copies
                 with b.when(kept.serve(k, count)):
                     streams[k] = kept.stream(k, index, count)
             with b.when(streams[k].eq(0)):
-                streams[k] = _stream(source, buffers + k * buffer_bytes, index, count)
+                streams[k] = _stream(source, buffers + k * buffer_bytes, index, count, work.ahead)
         _store_chunk(settings, work, [buffers + (sources + k) * buffer_bytes for k in (0, 1)], streams, index, count)
     with b.when(work.variant.eq(STREAMING)):
         b.ir.fence("seq_cst")  # Streaming stores are not otherwise ordered with what follows.
@@ -169,15 +169,16 @@ def _lacks_margin(walk: Walk, bit: Value) -> Value:
     return bit - 8 * MARGIN < (walk.low & -PAGE_BITS)
 
 
-def _stream(source: Walk, buffer: Pointer, index: Value, count: Value) -> Value:
-    """The address of some elements as a dense stream. If it is a copy, zeros follow to the end of a loop's group."""
+def _stream(source: Walk, buffer: Pointer, index: Value, count: Value, ahead: Value) -> Value:
+    """The address of ``count + ahead`` elements as a dense stream. If it is a copy, zeros follow for a loop's group."""
     b = buffer.builder
     bit, in_place = _in_place(source, index, count)
     address = b.variable(bit >> 3)
-    reaches_out = (bit + count * source.bits + 8 * OVERREAD > source.readable_end) | _lacks_margin(source, bit)
+    read = count + ahead.ne(0).resize(64) * LARGEST_GROUP
+    reaches_out = (bit + read * source.bits + 8 * OVERREAD > source.readable_end) | _lacks_margin(source, bit)
     with b.when(~in_place | reaches_out):
         address.value = buffer.address
-        end = b.call_address(source.mover, source.at, buffer, index, count, 0)
+        end = b.call_address(source.mover, source.at, buffer, index, count + ahead, 0)
         with b.loop(end, end + (source.bits * (LARGEST_GROUP // 8)).maximum(CACHE_LINE), CACHE_LINE) as line:
             b.pointer(line).store(b.constant(0, 8, CACHE_LINE))
     return address.value

@@ -26,7 +26,8 @@ class StoreSettings(Settings):
     has no array among its sources.
 
     If the plan ``takes_big`` arrays as they are, the variant's number also has ``VARIANT_COUNT`` times the bits of
-    `Call.keep_big`.
+    `Call.keep_big`. With a ``second_slot``, the number is instead negative where `neighbours.join` gives a code: it
+    has ``VARIANT_COUNT`` times that taken off.
     """
 
     target = IntegerField()
@@ -40,6 +41,7 @@ class StoreSettings(Settings):
     uniform = IntegerField()
     mask_loop = IntegerField()
     takes_big = IntegerField()
+    second_slot = IntegerField()
     variant = ObjectField()
     form = ObjectField()
     dtype = ObjectField()
@@ -56,7 +58,8 @@ class StoreWork(Work):
     """With a ``row_length``, pieces are whole rows of that length, and are taken in strips as wide as a tile.
 
     ``held`` is null, or the address where the turn that checks leaves all its results, for the next turn to copy.
-    Each thread takes up to ``scratch_bytes`` for its buffers.
+    Each thread takes up to ``scratch_bytes`` for its buffers. A loop for `neighbours` needs its stream for ``ahead``
+    elements past its count.
     """
 
     loop = IntegerField()
@@ -68,6 +71,7 @@ class StoreWork(Work):
     faulted = IntegerField()
     held = IntegerField()
     scratch_bytes = IntegerField()
+    ahead = IntegerField()
 
     @property
     def plan(self) -> StoreSettings:

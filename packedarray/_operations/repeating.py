@@ -22,9 +22,9 @@ from .._planning.blocks import Grid
 from .._planning.operands import Array, broadcast, joint_shape, part, probe
 from .._planning.values import extremes
 from .indexing import get_and_set, key_planning
-from .joining import interleave
+from .joining import interleave, join_alike
 from .reductions import by_ufunc
-from .shaping import ravel
+from .shaping import ravel, reshape
 
 CONSTANT_MODES = "constant", "empty"
 _PLACE = (transfer.placing, "raise")
@@ -97,13 +97,16 @@ def _take_by_blocks(target: View, source: View, axis: int, source_index: Callabl
 
 
 def roll(view: View, shift: Any, axis: Any = None) -> View:
-    result = allocate(view.shape, view.form)
     size = math.prod(view.shape)
+    if axis is None and type(shift) is int and size and is_dense(view):
+        flat, cut = ravel(view), -shift % size
+        joined = join_alike((along(flat, 0, cut, size), along(flat, 0, 0, cut)), 0)
+        return joined if len(view.shape) == 1 else reshape(joined, view.shape)
+    result = allocate(view.shape, view.form)
     if axis is None:
         flat = ravel(result)
-        start = shift if type(shift) is int else sum(map(int, np.ravel(shift)))
-        pieces = [view] if size and is_dense(view) else (crop(view, r) for r in Grid(view.shape, _COPIED_BLOCK))
-        for piece in map(ravel, pieces):
+        start = sum(map(int, np.ravel(shift)))
+        for piece in (ravel(crop(view, region)) for region in Grid(view.shape, _COPIED_BLOCK)):
             start = start % size
             length = piece.shape[0]
             head = min(length, size - start)

@@ -23,7 +23,7 @@ def taking(axis: int, form: Form, refused: Refused = declined) -> Plan:
     return required("indexing", form.device, Store(expression.array(0, form.element), "packed", axis=axis), refused)
 
 
-def taking_unpacked(axis: int, form: Form) -> Plan:
+def taking_unpacked(axis: int, form: Form, indices: Kind) -> Plan:
     """As `taking`, but it gives an ordinary array."""
     value = expression.convert(expression.array(0, form.element), form.element.unpacked)
     return required("indexing", form.device, Store(value, "ordinary", axis=axis), declined)

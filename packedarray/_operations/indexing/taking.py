@@ -18,7 +18,6 @@ from ... import _layout
 from ..._devices import allocate
 from ..._planning import blocks, dispatch, transfer
 from ..._planning.blocks import Grid, as_numbers
-from ..._planning.cache import plan
 from ..._planning.operands import (
     Array,
     as_array,
@@ -34,7 +33,7 @@ from ..elementwise import ufunc_calls
 from ..reductions.searching import count_true, flat_nonzero
 from ..shaping import ravel
 from . import element_lists, get_and_set, key_planning, key_running, scatter
-from .key_checking import beside, check_indices
+from .key_checking import check_indices
 from .key_parsing import as_indices, is_mask
 
 _TAKEN_BLOCK = 1 << 20  # The elements in a temporary packed copy: at most 4 MiB.
@@ -98,8 +97,7 @@ def compress(condition: object, a: object, axis: Any = None, out: Any = None, *,
     if axis is None or flatten or mask.size > a.shape[axis := normalize_axis_index(axis, len(a.shape))]:
         return NotImplemented
     if 0 < mask.size <= _TAKEN_BLOCK and a.size:
-        indices = beside(a, transfer.as_target(flat_nonzero(mask)))
-        return plan(key_running.taking_unpacked, axis, a.form)((a, indices))
+        return dispatch.call((key_running.taking_unpacked, axis), a, flat_nonzero(mask))
     result = np.empty((*a.shape[:axis], count_true(mask), *a.shape[axis + 1 :]), dtype_of(a))
     for (span,) in Grid(mask.shape, _TAKEN_BLOCK) if result.size else ():
         chosen = part(mask, (span,))

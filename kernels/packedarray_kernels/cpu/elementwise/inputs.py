@@ -14,7 +14,7 @@ from ...emit.evaluation import Result, evaluate, needs_only_low_bits, widths
 from ...emit.planes import evaluate_planes, fits_planes
 from ...emit.words import evaluate_words, fits_runs, fits_words
 from ..simd import codec, tables
-from ..simd.vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder
+from ..simd.vectors import CACHE_LINE, Pointer, VectorBuilder
 
 VECTOR_WORDS = CACHE_LINE // 4
 VECTOR_BITS = 8 * CACHE_LINE
@@ -24,7 +24,7 @@ GROUP_PAIRS = codec.LARGEST_GROUP // 2
 
 def fetch(stream: Pointer, index: Value, byte_count: int) -> Pointer:
     """The address of the group with this index, where each has so many bytes. Later groups are prefetched."""
-    (stream + index * byte_count + PREFETCH_BYTES).prefetch(byte_count)
+    (stream + index * byte_count).fetch_ahead(byte_count)
     return stream + index * byte_count
 
 

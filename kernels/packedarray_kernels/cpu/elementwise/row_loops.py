@@ -12,7 +12,7 @@ from ...core.builder import Value
 from ...core.expression import Expression, operands
 from ...core.shapes import WORD_BITS
 from ..simd import codec, spaced
-from ..simd.vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder, round_up
+from ..simd.vectors import CACHE_LINE, Pointer, VectorBuilder, round_up
 from ..strided.call_operands import CHUNK_BYTES
 from ..strided.walks import PAGE_BITS
 from .inputs import VECTOR_BITS, VECTOR_WORDS, Inputs
@@ -160,7 +160,7 @@ def _emit_cycle(
         return
     elements = {node.slot: node.element for node in operands(root)}
     for source in sources.values():
-        (source.cycle(k) + PREFETCH_BYTES).prefetch(source.cycle_bytes)
+        source.cycle(k).fetch_ahead(source.cycle_bytes)
     for first in range(0, layout.cycle, group):
         places = {slot: spacing.places(layout.period, first, group) for slot, spacing in spacings.items()}
         loaded = {
@@ -210,7 +210,7 @@ def row_loop(
         direct = (skipped | taken % cycle | (writer.length.value | taken * bits) % VECTOR_BITS).eq(0)
         out = buffer if variant == CHECKING else b.pointer(direct.select(place.address, buffer.address))
         with b.loop(0, cycles) as k:
-            (place + k * cycle_bytes + PREFETCH_BYTES).prefetch(cycle_bytes, write=True)
+            (place + k * cycle_bytes).fetch_ahead(cycle_bytes, write=True)
             _emit_cycle(inputs, layout, sources, k, out + k * cycle_bytes, faults, skipped + taken - k * cycle)
         if variant != CHECKING:
             with b.when(~direct):

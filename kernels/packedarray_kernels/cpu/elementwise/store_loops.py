@@ -14,7 +14,7 @@ from ...core.expression import Expression, nodes
 from ...core.shapes import WORD_BITS
 from ...emit.llvm import Variable
 from ..simd import codec
-from ..simd.vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder
+from ..simd.vectors import CACHE_LINE, Pointer, VectorBuilder
 from ..strided.call_operands import CHUNK_BYTES, GROUP
 from .inputs import (
     GROUP_PAIRS,
@@ -69,7 +69,7 @@ def _fill(target: Pointer, count: Value, size: int, groups: _Groups) -> None:
         else:
             result = groups.compute(index)
         at = target + index * size
-        (at + PREFETCH_BYTES).prefetch(size, write=True)
+        at.fetch_ahead(size, write=True)
         if roomy:
             place = b.pointer(index.less(count - 1, signed=False).select(at.address, spare.address))
             groups.store(codec.Roomy(b, place.handle), result, False)
@@ -333,7 +333,7 @@ def lookup_loop(
         keys = b.scratch(_LOOKUP_GROUP * 4)
         keys.store(codec.decode(fetch(source, index, key.bits * _LOOKUP_GROUP // 8), key, _LOOKUP_GROUP).resize(32))
         out = target + index * (_LOOKUP_GROUP * entry_bytes)
-        (out + PREFETCH_BYTES).prefetch(_LOOKUP_GROUP * entry_bytes, write=True)
+        out.fetch_ahead(_LOOKUP_GROUP * entry_bytes, write=True)
         for k in range(_LOOKUP_GROUP):
             entry = table + (keys + 4 * k).load(32).resize(64) * entry_bytes
             (out + k * entry_bytes).store(entry.load(8, entry_bytes))

@@ -18,7 +18,7 @@ from ...core.shapes import StoreMode
 from ...emit.access import Access
 from ...emit.changes import Change, is_outside
 from ...emit.llvm import LlvmMemory
-from ..simd.vectors import CACHE_LINE, PREFETCH_BYTES, IntegerField, Pointer, Record, VectorBuilder
+from ..simd.vectors import CACHE_LINE, IntegerField, Pointer, Record, VectorBuilder
 
 # How many indices ahead to prefetch: enough to keep the memory system's queues full.
 _AHEAD = 64
@@ -396,7 +396,7 @@ def scan_loop(b: VectorBuilder, start: Value, stop: Value, job: Pointer, element
         greatest.value = greatest.value.maximum(values, signed=signed)
 
     with b.loop(start, rest, lanes) as k:
-        (first + k * stride + PREFETCH_BYTES).prefetch(_SCAN_BYTES)
+        (first + k * stride).fetch_ahead(_SCAN_BYTES)
         include((first + k * stride).load(bits, lanes))
     sign = "s" if signed else "u"
     least = b.variable(b.reduce(f"{sign}min", least.value))

@@ -379,6 +379,11 @@ class Pointer:
         for line in range(0, byte_count, CACHE_LINE):
             self.builder.call("llvm.prefetch.p0", ir.VoidType(), (self + line).handle, *options)
 
+    def fetch_ahead(self, byte_count: int = 1, *, write: bool = False) -> None:
+        """Prefetch for a loop that goes up through a stream. AMD's processors do that better by themselves."""
+        if "+sse4a" not in self.builder.features:
+            (self + PREFETCH_BYTES).prefetch(byte_count, write=write)
+
 
 class Field(Generic[_Read]):
     """A named 64-bit field of a `Record`. Each subclass holds one kind of thing."""

@@ -12,7 +12,7 @@ from ...core.element import Element
 from ...core.emulation import write_bits
 from ...emit.llvm import Variable, swap_bytes
 from ..simd import codec
-from ..simd.vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder, round_up
+from ..simd.vectors import CACHE_LINE, Pointer, VectorBuilder, round_up
 from .reading import ones, spaced_mask, word_at
 from .walks import Walk
 
@@ -31,7 +31,7 @@ def reorder_loop(b: VectorBuilder, target: Pointer, source: Pointer, count: Valu
     group = 8 * CACHE_LINE // bits if on_words else codec.group_size(bits)
     size = bits * group // 8
     with b.loop(0, (count + (group - 1)) // group * size, size) as at:
-        (source + at + PREFETCH_BYTES).prefetch(size)
+        (source + at).fetch_ahead(size)
         if on_words:
             (target + at).store((source + at).load(8, CACHE_LINE))
         else:
@@ -52,7 +52,7 @@ def _copy_vectors(b: VectorBuilder, target: Value, source: Value, count: Value) 
     second = first + shift.ne(0).resize(64) * 8  # With no shift it is the same word, so nothing is read past the end.
     left, right = (b.splat(distance, _VECTOR_WORDS) for distance in (shift, (64 - shift) & 63))
     with b.loop(0, count >> 3, _VECTOR_BITS // 8) as at:
-        (first + at + PREFETCH_BYTES).prefetch()
+        (first + at).fetch_ahead()
         high, low = (swap_bytes((words + at).load(64, _VECTOR_WORDS)) for words in (first, second))
         (word_at(b, target) + at).store(swap_bytes(high << left | low >> right))
 

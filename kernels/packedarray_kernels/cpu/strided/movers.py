@@ -11,12 +11,13 @@ from collections.abc import Hashable
 import numpy as np
 
 from ...core.builder import Value
+from ...core.shapes import WORD_BITS
 from ..python_objects.late_code import LateCode
 from ..python_objects.objects import Object
 from ..runtime.jit import Emitter, function_address
 from ..simd.vectors import Pointer, VectorBuilder
 from . import big_order, reading, selecting, single_elements, writing
-from .patterns import LONGEST_DENSE_ROW, Pattern, pattern_code, read_pattern
+from .patterns import Pattern, pattern_code, read_pattern
 from .transposing import WIDEST_BITS, read_tile
 from .walks import Walk
 
@@ -26,6 +27,7 @@ _LEAST_SINGLE_ROW = 8  # Shorter rows would leave `single_elements` no vectors t
 _MOST_UNPACKED_PER_INDEX = 4  # Unpacking this many takes as long as picking one from its word.
 _LEAST_TILE_ROWS, _LEAST_TILE_COLUMNS = 8, 32
 _FURTHEST_BY_WORDS = 64  # Elements up to this many bits apart are written a word at a time.
+_STEPS = (2, 3, 4)  # Those that `writing.write_stepped` takes.
 _WIDTHS = 65
 
 
@@ -48,7 +50,7 @@ def _return_if_big(movers: Movers, walk: Walk, mover: int, reorder: int) -> None
 def _choose_reader(
     b: VectorBuilder, operand: Pointer, size: Value, by_rows: Value, marks: Pointer, table: Pointer, compile: Pointer
 ) -> Value:
-    """Set the mover of a walk whose rows are not dense. Many programs never need this."""
+    """Set the mover of a walk whose rows are many, or not dense. Many programs never need this."""
     walk = Walk(operand)
     movers = Movers(table, Object(compile))
     _return_if_big(movers, walk, _READ_BIG, _FROM_BIG)
@@ -64,7 +66,7 @@ def _choose_reader(
     close = (stride > bits) & (stride + bits <= reading.WINDOW_BITS) & int(b.moves_bits)
     indexed = walk.axis(0).list_stride.ne(0)
     number = b.variable(_STRIDED)
-    for suits, kind in [(close, _WINDOWS), (stride.eq(0), _REPEATED), (stride.eq(bits), _DENSE), (indexed, _INDEXED)]:
+    for suits, kind in [(close, _WINDOWS), (stride.eq(0), _REPEATED), (stride.eq(bits), _ROWS), (indexed, _INDEXED)]:
         number.value = suits.select(bits.like(kind), number.value)
     count = walk.axis(0).length
     far_apart = (number.value.eq(_STRIDED) | indexed) & by_rows.eq(0)
@@ -105,6 +107,7 @@ def _choose_writer(b: VectorBuilder, operand: Pointer, masked: Value, table: Poi
 _GENERAL: list[tuple[Emitter, *tuple[Hashable, ...]]] = [
     (_choose_reader,),
     (reading.read_dense,),
+    (reading.read_rows,),
     (reading.read_repeated,),
     (reading.read_windows,),
     (reading.read_each, False),
@@ -120,8 +123,8 @@ _GENERAL: list[tuple[Emitter, *tuple[Hashable, ...]]] = [
     *((writing.write_words, masked, sparse) for masked in (False, True) for sparse in (False, True)),
     (_choose_writer,),
 ]
-_CHOOSE_READER, _DENSE, _REPEATED, _WINDOWS, _STRIDED, _INDEXED, _KEPT, _COPY_BITS = range(8)
-_COPY_BIG_BITS, _READ_BIG, _, _, _WRITE_BIG, _, _, _WRITE_DENSE, _WRITE_WORDS = range(8, 17)
+_CHOOSE_READER, _DENSE, _ROWS, _REPEATED, _WINDOWS, _STRIDED, _INDEXED, _KEPT, _COPY_BITS = range(9)
+_COPY_BIG_BITS, _READ_BIG, _, _, _WRITE_BIG, _, _, _WRITE_DENSE, _WRITE_WORDS = range(9, 18)
 _CHOOSE_WRITER = len(_GENERAL) - 1
 _BY_WIDTH: list[tuple[Emitter, *tuple[Hashable, ...]]] = [
     (writing.write_each, False),
@@ -133,11 +136,12 @@ _BY_WIDTH: list[tuple[Emitter, *tuple[Hashable, ...]]] = [
     (selecting.read_unpacking,),
     (big_order.reorder_loop, False),
     (big_order.reorder_loop, True),
+    *((writing.write_stepped, step) for step in _STEPS),
 ]
 _COUNT = len(_GENERAL) + len(_BY_WIDTH) * _WIDTHS
 _FIRSTS = range(len(_GENERAL), _COUNT, _WIDTHS)
 _WRITE_STRIDED, _WRITE_INDEXED, _TILE, _BIG_TILE, _READ_SINGLY, _WRITE_SINGLY = _FIRSTS[:6]
-_UNPACKING, _FROM_BIG, _TO_BIG = _FIRSTS[6:]
+_UNPACKING, _FROM_BIG, _TO_BIG, *_WRITE_STEPPED = _FIRSTS[6:]
 
 ADDRESSES = np.zeros(_COUNT, np.int64)
 
@@ -161,8 +165,8 @@ class Movers(LateCode):
         """Set ``mover``. With ``by_rows``, the one chosen must accept a pitch."""
         b = self.b
         first = walk.axis(0)
-        in_cells = (first.length <= LONGEST_DENSE_ROW) & (size >= LEAST_FOR_PATTERNS)
-        with b.either(walk.has_dense_rows & walk.is_big.eq(0) & ~in_cells) as (plain, other):
+        many_rows = (first.length < size) & (size >= LEAST_FOR_PATTERNS)
+        with b.either(walk.has_dense_rows & walk.is_big.eq(0) & ~many_rows) as (plain, other):
             with plain:
                 walk.mover = self.address(_DENSE)
             with other:
@@ -179,13 +183,20 @@ class Movers(LateCode):
 
     def choose_lone_writer(self, walk: Walk, size: Value, masked: Value) -> None:
         """Set ``lone_mover``, if a call that is alone has a faster one than `choose_writer` gave."""
-        stride = walk.axis(0).stride
+        b, bits, stride = self.b, walk.bits, walk.axis(0).stride
         far_apart = walk.axis(0).list_stride.ne(0) | (stride > _FURTHEST_BY_WORDS)
-        with self.b.when(walk.is_big.eq(0)):
-            with self.b.when(far_apart & ~masked & _suits_singly(walk, size)):
-                walk.lone_mover = self.address(walk.bits + _WRITE_SINGLY)
-            with self.b.when(~far_apart & (stride > walk.bits)):  # With no atomics, even whole bytes go faster so.
-                walk.lone_mover = self.address(_by_words(walk, masked))
+        varied = ~masked & walk.uniform.eq(0)
+        singly = (far_apart & ~masked | single_elements.has_one_shift(walk) & varied) & _suits_singly(walk, size)
+        one_row = varied & walk.ndim.eq(1) & ~far_apart & (size >= LEAST_FOR_PATTERNS) & (stride <= WORD_BITS)
+        number = b.variable(0)
+        for suits, kind in [
+            (~far_apart & (stride > bits), _by_words(walk, masked)),  # With no atomics, even whole bytes go faster so.
+            (singly, bits + _WRITE_SINGLY),
+            *((one_row & stride.eq(bits * k), bits + first) for k, first in zip(_STEPS, _WRITE_STEPPED, strict=True)),
+        ]:
+            number.value = suits.select(kind, number.value)
+        with b.when(walk.is_big.eq(0) & number.value.ne(0)):
+            walk.lone_mover = self.address(number.value)
 
     def choose_tiler(self, walk: Walk) -> None:
         """Set ``tiler`` if the view's columns have no gaps, and its rows have wide ones."""

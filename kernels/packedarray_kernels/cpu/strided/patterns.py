@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from ...core.builder import Value
 from ...core.element import Element
+from ...core.shapes import WORD_BITS
 from ..simd import codec
-from ..simd.vectors import PREFETCH_BYTES, Pointer, VectorBuilder
+from ..simd.vectors import Pointer, VectorBuilder
 from .walks import Walk
 
 _BATCH_BYTES, _ROUND_BYTES, _SEGMENT_BYTES = 4096, 64, 16  # Of unpacked elements.
@@ -22,8 +23,8 @@ LONGEST_DENSE_ROW = 4
 _LONGEST_STRIDE = 64  # In elements, within a cell.
 # Unpacking more than this many bits for each element that is picked takes longer than loading it by itself.
 _MOST_BITS_UNPACKED = 64
-# The shortest runs that repay setting up. A reordered one gains more, as other movers take its elements singly.
-_LEAST_RUN_BITS, _LEAST_REORDERED_RUN = 2048, 32
+# The shortest runs that repay setting up. One with only a step gains less, as other movers are quick for those too.
+_LEAST_RUN, _LEAST_STEPPED_BITS = 32, 1024
 _MOST_VECTORS = 7  # The code has one part for each vector of a period.
 
 
@@ -77,8 +78,8 @@ def pattern_code(walk: Walk, by_rows: Value) -> Value:
     suits &= period >> b.trailing_zeros(period) <= _MOST_VECTORS
     not_dense = first.stride.ne(bits)
     suits &= in_cells.select(not_dense | (first.length <= LONGEST_DENSE_ROW), not_dense & first.stride.ne(0))
-    is_long = across.length * period >= _LEAST_REORDERED_RUN
-    suits &= (in_cells | (first.stride < 0)).select(is_long, across.length * sizes[2] >= _LEAST_RUN_BITS)
+    suits &= across.length * period >= _LEAST_RUN
+    suits &= in_cells | (first.stride < 0) | (across.length * sizes[2] >= _LEAST_STEPPED_BITS)
     signed = [(stride < 0).select(0 - each, each) for stride, each in zip(strides, distances, strict=True)]
     code = bits.like(0)
     for k, field in enumerate([bits, lengths[0], signed[0], lengths[1], signed[1], signed[2]]):
@@ -117,27 +118,39 @@ def read_pattern(
     period = len(offsets)
     span = max(offsets) - min(offsets) + 1
     group = codec.group_size(bits)
-    element = Element("u", bits)
     lane_bytes = Element("u", bits).unpacked.bits // 8
     round_lanes = _ROUND_BYTES // lane_bytes if period & period - 1 == 0 else _SEGMENT_BYTES // lane_bytes
     together = round_lanes // math.gcd(round_lanes, period)  # These many cells fill whole segments.
     batch = max(1, _BATCH_BYTES // (max(apart, period) * lane_bytes * together)) * together
-    size = (batch * max(apart, period) + span + 2 * group) * lane_bytes + 2 * codec.OVERREAD
-    ahead = -(batch * apart * bits // 8) if pattern.advance < 0 else PREFETCH_BYTES  # The next batch may lie before.
+    # With a small step, an element and the gap after it are unpacked as one wider element, and nothing is shuffled.
+    widening = apart if period == 1 and 0 < pattern.advance * bits <= WORD_BITS else 1
+    size = (batch * max(apart, period) + span + 2 * group * widening) * lane_bytes + 2 * codec.OVERREAD
     packed, unpacked, shuffled = (b.scratch(size) for _ in range(3))
 
     def rearrange(lowest: Value, cells: Value, rounds: Value) -> None:
         """Leave the cells in ``packed``, in order and with no gaps."""
         covered = (cells - 1) * apart + span
         source = b.variable(lowest >> 3)
-        reach = lowest + (covered + group) * bits + 8 * codec.OVERREAD
+        reach = lowest + (covered + group * widening) * bits + 8 * codec.OVERREAD
         with b.when((lowest & 7).ne(0) | (reach > walk.readable_end)):
             source.value = packed.address
             b.call_address(walk.copy_bits, packed.address * 8, lowest, covered * bits)
+
+        def decoded(k: Value, width: int, count: int) -> Value:
+            at = b.pointer(source.value + (k >> 3) * width)
+            if pattern.advance < 0:  # The next batch lies before this one.
+                (at + -(batch * apart * bits // 8)).prefetch(count * width // 8)
+            else:
+                at.fetch_ahead(count * width // 8)
+            return codec.decode(at, Element("u", width), count)
+
+        if widening > 1:
+            wide_group = codec.group_size(widening * bits)
+            with b.loop(0, cells, wide_group) as k:
+                codec.encode(packed + (k >> 3) * bits, decoded(k, widening * bits, wide_group), bits)
+            return
         with b.loop(0, covered, group) as k:
-            at = b.pointer(source.value + (k >> 3) * bits)
-            (at + ahead).prefetch(group * bits // 8)
-            (unpacked + k * lane_bytes).store(codec.decode(at, element, group))
+            (unpacked + k * lane_bytes).store(decoded(k, bits, group))
         with b.loop(0, rounds) as k:
             origin = unpacked + (rounds - 1 - k if pattern.advance < 0 else k) * (together * apart * lane_bytes)
             _shuffle_cells(origin, shuffled + k * (together * period * lane_bytes), pattern, together, lane_bytes)

@@ -7,7 +7,7 @@ touched outside those that hold the view's elements.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ...core.builder import Value
 from ..simd.vectors import CACHE_LINE, PREFETCH_BYTES, Pointer, VectorBuilder
@@ -16,6 +16,8 @@ from .walks import Walk
 WINDOW_BITS = 57  # An 8-byte load gives at least this many usable bits, as up to 7 are shifted out.
 _LINE_WORDS = CACHE_LINE // 8
 _LEAST_COPIED_WORDS = 4  # Fewer are appended one at a time.
+_LEAST_LINED_BITS = 128
+_LONGEST_FETCHED_BITS = 1 << 15  # A longer row is prefetched along itself.
 
 
 def ones(count: Value) -> Value:
@@ -65,26 +67,29 @@ def stream_words(b: VectorBuilder, bit: Value) -> Callable[[Value, int], Value]:
     return load
 
 
+def _each_alignment(b: VectorBuilder, bit: Value) -> Iterator[Callable[[Value, int], Value]]:
+    """Branch on whether a stream starts on a byte. Each branch gets a function as from `stream_words`."""
+    with b.either((bit & 7).eq(0)) as (on_a_byte, within_a_byte):
+        with on_a_byte:
+            yield lambda word, lanes: b.pointer((bit >> 3) + word * 8).load(64, lanes)
+        with within_a_byte:
+            yield stream_words(b, bit)
+
+
 def copy_words(target: Pointer, bit: Value, word_count: Value) -> None:
-    """Fill whole words from a stream at any bit."""
+    """Fill whole words from a stream at any bit. On AMD's processors, memcpy is ten times slower at some distances."""
     b = target.builder
     shifted = stream_words(b, bit)
     last = word_count - _LINE_WORDS
-
-    def copy_lines(load: Callable[[Value, int], Value]) -> None:
-        # All but the first and last stores start on a line, where they are quicker.
-        with b.loop(0 - (target.address >> 3) % _LINE_WORDS, word_count, _LINE_WORDS) as start:
-            word = start.minimum(last).maximum(0)
-            (word_at(b, bit) + word * 8 + PREFETCH_BYTES).prefetch()
-            (target + word * 8 + PREFETCH_BYTES).prefetch(write=True)
-            (target + word * 8).store(load(word, _LINE_WORDS))
-
     with b.either(word_count >= _LINE_WORDS) as (many, few):
-        with many, b.either((bit & 7).eq(0)) as (on_a_byte, within_a_byte):
-            with on_a_byte:  # Not by memcpy, which on AMD's processors is ten times slower at some distances.
-                copy_lines(lambda word, lanes: b.pointer((bit >> 3) + word * 8).load(64, lanes))
-            with within_a_byte:
-                copy_lines(shifted)
+        with many:
+            for load in _each_alignment(b, bit):
+                # All but the first and last stores start on a line, where they are quicker.
+                with b.loop(0 - (target.address >> 3) % _LINE_WORDS, word_count, _LINE_WORDS) as start:
+                    word = start.minimum(last).maximum(0)
+                    (word_at(b, bit) + word * 8).fetch_ahead()
+                    (target + word * 8).fetch_ahead(write=True)
+                    (target + word * 8).store(load(word, _LINE_WORDS))
         with few, b.loop(0, word_count) as word:
             (target + word * 8).store(shifted(word, 1))
 
@@ -126,6 +131,17 @@ class Appender:
                     length = long.select(64 - self.filled.value, left.minimum(64))
                     self.append(read_bits(b, bit + done.value, length), length)
                     done.value += length
+
+    def append_lines(self, bit: Value, count: Value, ahead: Value) -> None:
+        """As `append_stream`, but it reads a word before and a line after, and fetches what is ``ahead`` in bytes."""
+        b = self.b
+        target, filled = b.pointer(self.end.value), self.filled.value
+        for load in _each_alignment(b, bit - filled):
+            with b.loop(0, (filled + count >> 6) + 1, _LINE_WORDS) as word:
+                (word_at(b, bit) + word * 8 + ahead).prefetch()
+                (target + word * 8).store(load(word, _LINE_WORDS))
+            target[0] = self.partial.value | load(bit.like(0), 1) & bit.like(-1) << filled
+        self.move_to(target.address * 8 + filled + count)
 
     def end_row(self) -> None:
         with self.b.when(self.pitch.ne(0)):
@@ -174,6 +190,29 @@ def read_dense(b: VectorBuilder, operand: Pointer, buffer: Pointer, start: Value
     """For rows with no gaps."""
     bits = Walk(operand).bits
     return each_row(Walk(operand), buffer, start, count, pitch, lambda out, bit, _, n: out.append_stream(bit, n * bits))
+
+
+def read_rows(b: VectorBuilder, operand: Pointer, buffer: Pointer, start: Value, count: Value, pitch: Value) -> Value:
+    """As `read_dense`, for many rows. While one is copied, the next is fetched."""
+    walk = Walk(operand)
+    down = walk.axis(1)
+    low, high = walk.low + 64, walk.high - 8 * CACHE_LINE - 64
+    last_index = walk.indices + (down.length - 1) * down.list_stride
+    is_short = walk.axis(0).length * walk.bits <= _LONGEST_FETCHED_BITS
+
+    def emit(out: Appender, bit: Value, index_address: Value, length: Value) -> None:
+        bit_count = length * walk.bits
+        with b.either((bit_count > _LEAST_LINED_BITS) & (bit >= low) & (bit + bit_count <= high)) as (inner, outer):
+            with inner:
+                apart = b.variable(down.stride)
+                with b.when(index_address < last_index):
+                    indices = b.pointer(index_address)
+                    apart.value += ((indices + down.list_stride)[0] - indices[0]) * walk.index_stride
+                out.append_lines(bit, bit_count, is_short.select(apart.value.ashr(3), PREFETCH_BYTES))
+            with outer:
+                out.append_stream(bit, bit_count)
+
+    return each_row(walk, buffer, start, count, pitch, emit)
 
 
 def read_repeated(

@@ -20,13 +20,21 @@ _MOST_SPANNED_BITS = 1 << 31  # Positions are counted in lanes of 32 bits.
 _BATCH = 512
 _LANES = 8
 _GROUP = codec.group_size(_WINDOW_BITS)
-_UNROLLED = 4
+_UNROLLED = 8
+_AHEAD = _GROUP
+_MOST_CACHED_BITS = 1 << 23
 
 
 def suits(walk: Walk) -> Value:
     """Whether these movers can take a view."""
     span = walk.high - walk.low
     return (walk.bits + 7 <= _WINDOW_BITS) & (span >= _WINDOW_BITS) & (span < _MOST_SPANNED_BITS)
+
+
+def has_one_shift(walk: Walk) -> Value:
+    """Whether a row's elements are whole bytes apart, and so far that their windows do not overlap."""
+    stride = walk.axis(0).stride
+    return (stride >= _WINDOW_BITS) & (stride & 7).eq(0) & walk.indices.eq(0)
 
 
 class _Batch:
@@ -84,13 +92,32 @@ class _Batch:
                     place_row(by_stride)
             filled.value += length
 
-    def each_window(self, length: Value, emit: Callable[[Value, Pointer], None]) -> None:
-        """Call ``emit(byte in a list, window)`` for each element, in order."""
+    def each_window(self, length: Value, emit: Callable[[Value, Pointer], None], *, fetch: bool = False) -> None:
+        """Call ``emit(byte in a list, window)`` for each element, in order. Later ones may be fetched for writing."""
         origin = self.b.pointer(self._origin >> 3)
-        for together, low, high in [(_UNROLLED, length.like(0), length & -_UNROLLED), (1, length & -_UNROLLED, length)]:
-            with self.b.loop(low * 4, high * 4, 4 * together) as first:
-                for at in (first + 4 * k for k in range(together)):
-                    emit(at, origin + (self.bytes + at).load(32).resize(64))
+
+        def window(at: Value) -> Pointer:
+            return origin + (self.bytes + at).load(32).resize(64)
+
+        def visit(first: Value, count: int) -> None:
+            places = [first + 4 * k for k in range(count)]
+            for at, found in zip(places, [*map(window, places)], strict=True):
+                if fetch:
+                    window(at + 4 * _AHEAD).prefetch(write=True)
+                emit(at, found)
+
+        if fetch:
+            (self.bytes + length * 4).store(self.b.constant(0, 32, _AHEAD))
+            with self.b.loop(0, length.like(4 * _AHEAD), 4) as at:
+                window(at).prefetch(write=True)
+        _unrolled(self.b, length, visit)
+
+
+def _unrolled(b: VectorBuilder, length: Value, visit: Callable[[Value, int], None]) -> None:
+    """Call ``visit(byte in a list, number of elements)`` over a list of so many elements."""
+    for together, low, high in [(_UNROLLED, length.like(0), length & -_UNROLLED), (1, length & -_UNROLLED, length)]:
+        with b.loop(low * 4, high * 4, 4 * together) as first:
+            visit(first, together)
 
 
 def read_singly(
@@ -113,17 +140,39 @@ def write_singly(
     b: VectorBuilder, operand: Pointer, buffer: Pointer, chosen: Pointer, start: Value, count: Value, bits: int
 ) -> None:
     """A mover as in `writing`, for a call that is alone and has no ``chosen``."""
-    batch = _Batch(Walk(operand))
+    walk = Walk(operand)
+    batch = _Batch(walk)
     kept, placed = batch.new_list(), batch.new_list()
     element = Element("u", bits)
 
-    def store(at: Value, window: Pointer) -> None:
-        window.store(window.load(_WINDOW_BITS) & (kept + at).load(32) | (placed + at).load(32))
+    def values(first: Value) -> Value:
+        return codec.decode(buffer + (first >> 3) * bits, element, _GROUP).resize(32)
 
+    def store(at: Value, window: Pointer, others: Value) -> None:
+        window.store(window.load(_WINDOW_BITS) & others | (placed + at).load(32))
+
+    # In a row with `has_one_shift`, only the last window could reach outside the view. The others need no lists.
+    here, apart = walk.locate(start), walk.axis(0).stride >> 3
+    with b.when(has_one_shift(walk) & (count < here.left_in_row)):
+        shift, byte = (here.bit & 7).resize(32), b.variable(here.bit >> 3)
+
+        def store_next(first: Value, together: int) -> None:
+            for k in range(together):
+                store(first + 4 * k, b.pointer(byte.value), ~(shift.like(element.mask) << shift))
+                byte.value += apart
+
+        with b.loop(0, count, _BATCH) as done:
+            length = (count - done).minimum(_BATCH)
+            with b.loop(0, length, _GROUP) as k:
+                (placed + k * 4).store(values(done + k) << b.splat(shift, _GROUP))
+            _unrolled(b, length, store_next)
+        b.ir.ret(count.handle)
     with batch.each(start, count) as (done, length):
         with b.loop(0, length, _GROUP) as k:
-            values = codec.decode(buffer + (done + k >> 3) * bits, element, _GROUP).resize(32)
             shifts = (batch.shifts + k * 4).load(32, _GROUP)
             (kept + k * 4).store(~(shifts.like(element.mask) << shifts))
-            (placed + k * 4).store(values << shifts)
-        batch.each_window(length, store)
+            (placed + k * 4).store(values(done + k) << shifts)
+        with b.either(walk.high - walk.low > _MOST_CACHED_BITS) as (large, small):
+            for branch in (large, small):
+                with branch:
+                    batch.each_window(length, lambda at, to: store(at, to, (kept + at).load(32)), fetch=branch is large)

@@ -15,7 +15,9 @@ from typing import TypeAlias
 from llvmlite import ir
 
 from ...core.builder import Value
-from ..simd.vectors import Pointer, VectorBuilder
+from ...core.element import Element
+from ..simd import codec
+from ..simd.vectors import CACHE_LINE, Pointer, VectorBuilder
 from .reading import copy_words, ones, read_bits, shifted_in, spaced_mask, spilled, word_at
 from .walks import Walk
 
@@ -191,7 +193,7 @@ def write_words(
                     copy_words(words, stream.address * 8 + source.value, word_count)
                 source.value += word_count * 64
             with spaced, b.loop(0, word_count, len(lanes)) as k:
-                (word_at(b, unit.value) + k * 8).prefetch(write=True)
+                (word_at(b, unit.value) + k * 8).fetch_ahead(write=True)
                 for lane in lanes:
                     mask, values[k + lane] = take(table[k + lane])
                     if masked:
@@ -199,10 +201,13 @@ def write_words(
 
     def write_table(word_count: Value) -> None:
         with b.either(owned.has(unit.value, word_count * 64)) as (own, shared):
-            with own, b.loop(0, word_count * 8, unit_bits // 8) as byte:
-                at = word_at(b, unit.value) + byte
-                old, mask, new = (x.load(64, len(lanes)) for x in (at, masks + byte, values + byte))
-                at.store(old ^ (old ^ new) & mask)
+            with own:
+                end, lines_end = word_count * 8, word_count * 8 & -CACHE_LINE
+                for size, low, high in [(CACHE_LINE, end.like(0), lines_end), (unit_bits // 8, lines_end, end)]:
+                    with b.loop(low, high, size) as byte:
+                        at = word_at(b, unit.value) + byte
+                        old, mask, new = (x.load(64, size // 8) for x in (at, masks + byte, values + byte))
+                        at.store(old ^ (old ^ new) & mask)
             with shared, b.loop(0, word_count, len(lanes)) as k:
                 commit(unit.value + k * 64, *([x[k + lane] for lane in lanes] for x in (masks, values)))
         unit.value += word_count * 64
@@ -229,6 +234,39 @@ def write_words(
                 phase.value = stride - 1 - (unit.value - first - 1) % stride
             with b.repeat_while(lambda: unit.value < end - unit_bits):
                 write([next_places() for _ in lanes])
+
+
+def write_stepped(
+    b: VectorBuilder,
+    operand: Pointer,
+    buffer: Pointer,
+    chosen: Pointer,
+    start: Value,
+    count: Value,
+    step: int,
+    bits: int,
+) -> None:
+    """For one row with a small step, in a call that is alone and has no ``chosen``.
+
+    An element and the gap around it are unpacked as one wider element, changed, and packed again. The walk's usual
+    mover takes the end of the row, and all of it if those wider elements cannot start on a byte.
+    """
+    walk = Walk(operand)
+    own, wide = Element("u", bits), Element("u", step * bits)
+    group = codec.group_size(wide.bits)
+    here = walk.locate(start)
+    shift = here.bit & 7
+    inside = count.minimum(here.left_in_row - 1 - -(-8 * codec.OVERREAD // wide.bits)).maximum(0)
+    done = (shift + bits <= wide.bits).select(inside & -group, 0)
+    shifts = b.splat(shift.resize(wide.unpacked.bits), group)
+    with b.loop(0, done, group) as k:
+        at = b.pointer((here.bit >> 3) + (k >> 3) * wide.bits)
+        at.fetch_ahead(group * wide.bits // 8, write=True)
+        values = codec.decode(buffer + (k >> 3) * bits, own, group, shifts.bits).resize(shifts.bits)
+        others = codec.decode(at, wide, group) & ~(shifts.like(own.mask) << shifts)
+        codec.encode(at, others | values << shifts, wide.bits, masked=True)
+    with b.when(done < count):
+        b.call_address(walk.mover, operand, buffer + (done >> 3) * bits, chosen, start + done, count - done)
 
 
 def write_each(

@@ -10,10 +10,11 @@ from typing import NamedTuple
 from ..core import emulation
 from ..core.builder import AtomicOp, Memory, Value
 from ..core.element import Element
+from ..core.lanewise import repeated
 from ..core.shapes import MAX_BITS, Placement, StoreMode
-from .llvm import LlvmMemory, integer_type, swap_bytes
+from .llvm import LlvmBuilder, LlvmMemory, integer_type, swap_bytes
 
-WINDOW_BYTES = 8
+_WINDOW_BITS = 64
 # For an index that may not be a loop's counter. Not 32 or 64: where a vector's lanes have different windows, LLVM would
 # load those with x86's gathers, which on many processors take three times as long as single loads.
 _UNGATHERED_WIDTHS = (16, 40, 48, 56)
@@ -22,6 +23,11 @@ _UNGATHERED_WIDTHS = (16, 40, 48, 56)
 def _reach(span: int) -> int:
     """The bits that a load from a byte must have to cover any of a row's runs of ``span`` bits, wherever it starts."""
     return 7 + (8 - math.gcd(span, 8)) + span
+
+
+def _rotated(b: LlvmBuilder, direction: str, word: Value, count: Value) -> Value:
+    """64 bits rotated to the left ("l") or right ("r"), by a count modulo 64."""
+    return b.wrap(b.call(f"llvm.fsh{direction}.i64", integer_type(64), word.handle, word.handle, count.handle))
 
 
 class _Mirrored:
@@ -74,32 +80,62 @@ class Access(NamedTuple):
     def load(self, words: LlvmMemory, position: Value) -> Value:
         return self._widened(emulation.load(*self._locate(words, position), self.element))
 
-    def load_in_row(self, words: LlvmMemory, start: Value, index: Value, rounds: Value | None = None) -> Value:
-        """Element ``index`` of a row with no gaps, in a form that LLVM vectorises. It reads up to `WINDOW_BYTES`.
+    @property
+    def margins(self) -> tuple[int, int]:
+        """How many bytes `load_in_row` may read before an element, and after its start: eight elements and a window."""
+        return self.element.bits, self.element.bits + _WINDOW_BITS // 8
+
+    def load_in_row(
+        self,
+        words: LlvmMemory,
+        start: Value,
+        index: Value,
+        rounds: Value | None = None,
+        features: frozenset[str] = frozenset(),
+    ) -> Value:
+        """Element ``index`` of a row with no gaps, in a form that LLVM vectorises for a processor's ``features``.
 
         A few neighbours share a window, whose address depends only on ``index // few``. In a loop that counts from 0,
         LLVM sees that the lanes of a vector agree on it, loads it once, and shifts each lane by its own amount.
+        If a vector needs several, LLVM would use AVX-512's slow gathers. So every lane loads them all, and chooses.
         If the loop has made ``rounds`` rounds, the row is taken to start that many elements before ``index``.
         """
         assert not self.is_big, "a window is read with its lowest bit first"
         b = words.builder
         bits = self.element.bits
-        widths = _UNGATHERED_WIDTHS if rounds is None else (8 * WINDOW_BYTES,)
+        has_avx512 = "+avx512vl" in features
+        lanes = 8 if has_avx512 and "+sse4a" in features else 4  # LLVM uses 512 bits only on AMD's processors.
+        widths = _UNGATHERED_WIDTHS if rounds is None else (_WINDOW_BITS,)
         if rounds is not None:
             start += (index - rounds) * bits
             index = rounds
-        most = 8 if bits % 2 else 4  # The fewest that fill both a vector and whole bytes.
+        most = 8 if bits % 2 else lanes  # The fewest that fill both a vector and whole bytes.
         few = next(n for n in (most, 4, 2, 1) if _reach(n * bits) <= widths[-1])
-        group = index // few
         span = few * bits
-        byte = start.ashr(3) + (group * span >> 3 if span % 8 else group * (span // 8))
-        shift = (start & 7) + (group % (8 // math.gcd(span, 8)) * (span % 8) & 7) + index % few * bits
         window_type = integer_type(next(width for width in widths if width >= _reach(span)))
-        address = b.ir.bitcast(replace(words, word_bits=8).address(byte), window_type.as_pointer())
-        window = b.wrap(b.ir.load(address, align=1)).resize(64)
-        if self.element.signed:  # AVX2 has no signed shift of 64-bit lanes, so the highest bit is subtracted.
-            return (window >> shift & self.element.max) - (window >> shift & -self.element.min)
-        field = window << (64 - bits) - shift >> 64 - bits  # After a mask, LLVM would pack lanes to compare them.
+
+        def window_at(byte: Value) -> Value:
+            address = b.ir.bitcast(replace(words, word_bits=8).address(start.ashr(3) + byte), window_type.as_pointer())
+            return b.wrap(b.ir.load(address, align=1)).resize(64)
+
+        group = index // few
+        if rounds is not None and has_avx512 and 1 < few < lanes:
+            windows = [window_at(index // 8 * bits + first * bits // 8) for first in range(0, 8, few)]
+            for step in (2, 4)[few // 4 :]:
+                windows = [(index & step).eq(0).select(*windows[k : k + 2]) for k in range(0, len(windows), 2)]
+            window = windows[0]
+        else:
+            window = window_at(group * span >> 3 if span % 8 else group * (span // 8))
+        if has_avx512:  # Shifts repeat every 8 elements, so rotating a word of them finds each at once.
+            ups = sum(64 - bits - k // few * span % 8 - k % few * bits << 8 * k for k in range(8))
+            up = _rotated(b, "r", index.like(ups) - (start & 7) * repeated(1, 8, 64), index * 8)
+            top = _rotated(b, "l", window, up)
+            field = top.ashr(64 - bits) if self.element.signed else top >> 64 - bits
+        else:
+            shift = (start & 7) + (group % (8 // math.gcd(span, 8)) * (span % 8) & 7) + index % few * bits
+            if self.element.signed:  # AVX2 has no signed shift of 64-bit lanes, so the highest bit is subtracted.
+                return (window >> shift & self.element.max) - (window >> shift & -self.element.min)
+            field = window << (64 - bits) - shift >> 64 - bits  # After a mask, LLVM would pack lanes to compare them.
         return field.ne(0).resize(64) if self.element.boolean else field
 
     def store(self, words: LlvmMemory, position: Value, value: Value, how: StoreMode = "clear_set") -> None:

@@ -14,7 +14,6 @@ from numba.cpython import slicing
 
 from packedarray_kernels.core.builder import Value
 from packedarray_kernels.core.shapes import StoreMode
-from packedarray_kernels.emit.access import WINDOW_BYTES
 from packedarray_kernels.emit.llvm import LlvmMemory
 
 from .defining import Code, Typed
@@ -186,12 +185,13 @@ class EmittedView:
         loaded = b.variable(0)
         first_byte = b.wrap(b.ir.ptrtoint(storage.data, start.handle.type))
         last_byte = first_byte + b.wrap(storage.nitems) * 4 - 1
-        has_margins = last_byte % _SMALLEST_PAGE <= _SMALLEST_PAGE - WINDOW_BYTES
+        before, after = access.margins
+        has_margins = last_byte % _SMALLEST_PAGE <= _SMALLEST_PAGE - after
         if rounds is not None:  # A window may start before the row does, if the index lags behind the rounds.
-            has_margins &= (first_byte % _SMALLEST_PAGE >= WINDOW_BYTES) | (index >= rounds)
+            has_margins &= (first_byte % _SMALLEST_PAGE >= before) | (index >= rounds)
         with b.either(stride.eq(access.element.bits) & has_margins) as (dense, spaced):
             with dense:
-                loaded.value = access.load_in_row(words, start, index, rounds)
+                loaded.value = access.load_in_row(words, start, index, rounds, b.features)
             with spaced:
                 loaded.value = access.load(_SingleWords(b, words.pointer), self.offset)
         return self.scalar(loaded.value)

@@ -98,18 +98,20 @@ def test_rows_touch_nothing_past_a_guard_page(at_end, rng):
         assert out.tolist() == values.tolist()
 
 
-def _load_all(b, words: "Pointer", start: "Value", out: "Pointer", count: "Value", elements, counted):
+def _load_all(b, words: "Pointer", start: "Value", out: "Pointer", count: "Value", elements, counted, features):
     with b.loop(0, count) as k:
         for column, element in enumerate(elements):
             access, rounds = Access(element, "straddling"), k + 5 if counted else None
-            out[k * len(elements) + column] = access.load_in_row(words.words(), start, k, rounds)
+            out[k * len(elements) + column] = access.load_in_row(words.words(), start, k, rounds, frozenset(features))
 
 
+@pytest.mark.parametrize("features", [(), ("+avx512vl",), ("+avx512vl", "+sse4a")], ids=["portable", "Intel", "AMD"])
 @pytest.mark.parametrize("counted", [False, True])
-def test_windows_load_every_width_from_every_bit(counted, rng):
-    data, out = rng.integers(0, 256, 100, np.uint8), np.zeros((17, len(ALL_DTYPES)), np.int64)
+def test_windows_load_every_width_from_every_bit(counted, features, rng):
+    data, out = rng.integers(0, 256, 160, np.uint8)[32:], np.zeros((17, len(ALL_DTYPES)), np.int64)
     for start in range(9):
-        call(_load_all, (tuple(map(element_of, ALL_DTYPES)), counted), data.ctypes.data, start, out.ctypes.data, 17)
+        specialisation = tuple(map(element_of, ALL_DTYPES)), counted, features
+        call(_load_all, specialisation, data.ctypes.data, start, out.ctypes.data, 17)
         stream = int.from_bytes(data, "little") >> start
         for dtype, column in zip(ALL_DTYPES, out.T, strict=True):
             fields = [stream >> k * dtype.bits & (1 << dtype.bits) - 1 for k in range(17)]

@@ -13,7 +13,7 @@ from numba.core.errors import TypingError
 import packedarray as pk
 from packedarray_kernels import cpu
 from tests.guarded import guarded
-from tests.support import Embedded, assert_packed, random_values, run_python, wrapped
+from tests.support import Embedded, assert_packed, random_values, run_python, slow_unless, wrapped
 
 
 def test_slices_are_the_views_that_numpy_gives(rng):
@@ -103,10 +103,10 @@ def weighted_sums(a):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.parametrize("dtype", [pk.int6, pk.uint7], ids=str)
+@pytest.mark.parametrize("dtype", slow_unless([pk.int6, pk.uint7], [pk.int6, pk.uint7, pk.int13, pk.uint24]), ids=str)
 def test_loops_load_from_every_bit_offset(dtype, rng):
-    """The second buffer ends at a page that cannot be read."""
-    for data in (np.empty(400, np.uint8), guarded(400, at_end=True)):
+    """The buffers end at each distance from a page that cannot be read."""
+    for data in (guarded(400 + gap, at_end=True)[:400] for gap in range(0, 44, 4)):
         data[:] = rng.integers(0, 256, 400)
         for spare in range(32):
             a = pk.frombuffer(data, dtype, 100, bit_offset=3200 - 100 * dtype.bits - spare)
@@ -115,7 +115,7 @@ def test_loops_load_from_every_bit_offset(dtype, rng):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.parametrize("dtype", [pk.uint4, pk.int7], ids=str)
+@pytest.mark.parametrize("dtype", slow_unless([pk.uint4, pk.int7], [pk.uint4, pk.int7, pk.int13, pk.uint24]), ids=str)
 def test_a_loop_that_looks_back_reads_nothing_before_its_buffer(dtype, rng):
     @numba.njit
     def weighted(a, lag):
@@ -124,14 +124,16 @@ def test_a_loop_that_looks_back_reads_nothing_before_its_buffer(dtype, rng):
             total += i * a[i - lag]
         return total
 
-    a = pk.frombuffer(guarded(400, at_end=False), dtype, 100)
-    a[...] = values = random_values(rng, dtype, 100)
-    for lag in range(9):
-        assert weighted(a, lag) == np.roll(values, lag) @ np.arange(100)
+    for gap in range(0, 36, 4):
+        a = pk.frombuffer(guarded(400, at_end=False)[gap:], dtype, 100)
+        a[...] = values = random_values(rng, dtype, 100)
+        for lag in range(9):
+            assert weighted(a, lag) == np.roll(values, lag) @ np.arange(100)
 
 
 @pytest.mark.skipif("+avx2" not in cpu.target()[1], reason="the choice to vectorise is LLVM's, for each processor")
-def test_loops_over_a_dense_array_are_vector_code():
+@pytest.mark.parametrize("dtype", [pk.int4, pk.int13], ids=str)
+def test_loops_over_a_dense_array_are_vector_code(dtype):
     @numba.njit
     def by_index(a):
         rises = 0
@@ -147,8 +149,10 @@ def test_loops_over_a_dense_array_are_vector_code():
         return total
 
     for kernel, expected in [(by_index, 50), (by_iteration, -50)]:
-        assert kernel(pk.asarray([-3, 2] * 50, pk.int4)) == expected
-        assert re.search(r"lshr <\d+ x i64> %broadcast", kernel.inspect_llvm(kernel.signatures[0]))
+        assert kernel(pk.asarray([-3, 2] * 50, dtype)) == expected
+        code = kernel.inspect_llvm(kernel.signatures[0])
+        assert re.search(r"lshr <\d+ x i64> %broadcast|llvm.fshl.v\d+i64", code)
+        assert "llvm.masked.gather" not in code
 
 
 def test_a_generator_loads_in_a_loop():

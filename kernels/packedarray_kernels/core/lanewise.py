@@ -26,12 +26,16 @@ def _bias(word: Value, element: Element) -> Value:
 
 
 def add(element: Element, a: Value, b: Value) -> Value:
+    if element.bits == a.bits:
+        return a + b
     # With the top bits cleared no carry can leave a lane. XOR then adds the top bits without a carry.
     tops = _tops(a, element)
     return ((a & ~tops) + (b & ~tops)) ^ ((a ^ b) & tops)
 
 
 def subtract(element: Element, a: Value, b: Value) -> Value:
+    if element.bits == a.bits:
+        return a - b
     # A top bit set in ``a`` and cleared in ``b`` absorbs the lane's borrow.
     tops = _tops(a, element)
     return ((a | tops) - (b & ~tops)) ^ (~(a ^ b) & tops)

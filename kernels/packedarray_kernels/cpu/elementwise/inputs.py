@@ -179,9 +179,13 @@ class Inputs:
                 fields = {node: codec.extended(self.b, field, node.element) for node, field in fields.items()}
             yield self.evaluate({node.slot: field for node, field in fields.items()}, CACHE_LINE)
 
-    def words(self, index: Value, bits: int) -> Result:
+    def words(self, index: Value, bits: int, word_bits: int = WORD_BITS) -> Result:
         """The result for the vector of words with this index."""
-        return self.on_words(lambda node: self._group_at(node, index, CACHE_LINE).load(WORD_BITS, VECTOR_WORDS), bits)
+
+        def load(node: Expression) -> Value:
+            return self._group_at(node, index, CACHE_LINE).load(word_bits, VECTOR_BITS // word_bits)
+
+        return self.on_words(load, bits, word_bits)
 
     def runs(self, index: Value, length: int, mirrored: bool) -> Result:
         """The result for the vector with this index, each of whose 64-bit lanes starts with ``length`` elements.
@@ -245,9 +249,9 @@ class Inputs:
         field = scalar.resize(like.bits) & (1 << bits) - 1
         return self.b.splat(field * lanewise.repeated(1, bits, like.bits), like.lanes)
 
-    def on_words(self, words: Callable[[Expression], Value], bits: int) -> Result:
+    def on_words(self, words: Callable[[Expression], Value], bits: int, word_bits: int = WORD_BITS) -> Result:
         """The result where ``words(node)`` gives a vector of words from each array."""
-        like = self.b.constant(0, WORD_BITS, VECTOR_WORDS)
+        like = self.b.constant(0, word_bits, VECTOR_BITS // word_bits)
 
         def load(node: Expression, plane: int = 0) -> Value:
             if node.name == "array":

@@ -20,7 +20,6 @@ from .inputs import (
     GROUP_PAIRS,
     VECTOR_BITS,
     VECTOR_RUNS,
-    VECTOR_WORDS,
     Inputs,
     fetch,
     field_bits,
@@ -206,10 +205,11 @@ def _by_pairs(inputs: Inputs) -> tuple[_Groups, None]:
 def _by_words(inputs: Inputs, count: Value) -> tuple[_Groups, Faults]:
     element = inputs.root.element
     group = VECTOR_BITS // element.bits
-    faults = Faults(inputs.b, inputs.root, VECTOR_WORDS, WORD_BITS // element.bits)
+    word_bits = element.bits if element.bits >= 8 else WORD_BITS  # The machine's own lanes keep their carries apart.
+    faults = Faults(inputs.b, inputs.root, VECTOR_BITS // word_bits, word_bits // element.bits, word_bits)
 
     def compute(index: Value) -> Value:
-        word, found = inputs.words(index, element.bits)
+        word, found = inputs.words(index, element.bits, word_bits)
         faults.note(found, count - index * group)
         return word >> element.bits - 1 if element.boolean else word
 

@@ -130,14 +130,10 @@ def read_pattern(
     def rearrange(lowest: Value, cells: Value, rounds: Value) -> None:
         """Leave the cells in ``packed``, in order and with no gaps."""
         covered = (cells - 1) * apart + span
-        source = b.variable(lowest >> 3)
-        reach = lowest + (covered + group * widening) * bits + 8 * codec.OVERREAD
-        with b.when((lowest & 7).ne(0) | (reach > walk.readable_end)):
-            source.value = packed.address
-            b.call_address(walk.copy_bits, packed.address * 8, lowest, covered * bits)
+        source = walk.on_a_byte(lowest, covered * bits, group * widening * bits, packed)
 
         def decoded(k: Value, width: int, count: int) -> Value:
-            at = b.pointer(source.value + (k >> 3) * width)
+            at = source + (k >> 3) * width
             if pattern.advance < 0:  # The next batch lies before this one.
                 (at + -(batch * apart * bits // 8)).prefetch(count * width // 8)
             else:

@@ -92,23 +92,30 @@ def read_unpacking(
     unpacked_from = b.variable(-1)
     gathered, packed = (b.scratch(_GATHERED * lane_bytes + 2 * codec.OVERREAD) for _ in range(2))
     index_at = walk.index_reader(stride=1)
+    held, left = b.variable(0), b.variable(count)  # Short rows are gathered end to end, and packed together.
 
     def emit(out: Appender, first_bit: Value, first_index: Value, length: Value) -> None:
         with b.loop(0, first_bit.eq(unpacked_from.value).select(limit.like(0), limit), _GATHERED) as done:
             wanted = (limit - done).minimum(_GATHERED)
-            b.call_address(walk.copy_bits, packed.address * 8, first_bit + done * bits, wanted * bits)
+            source = walk.on_a_byte(first_bit + done * bits, wanted * bits, group * bits, packed)
             with b.loop(0, wanted, group) as k:
-                (row + (done + k) * lane_bytes).store(codec.decode(packed + (k >> 3) * bits, element, group))
+                (row + (done + k) * lane_bytes).store(codec.decode(source + (k >> 3) * bits, element, group))
         unpacked_from.value = first_bit
-        with b.loop(0, length, _GATHERED) as done:
-            wanted = (length - done).minimum(_GATHERED)
+        taken = b.variable(0)
+        with b.repeat_while(lambda: taken.value < length):
+            wanted = (length - taken.value).minimum(held.value.like(_GATHERED) - held.value)
+            indices, values = first_index + taken.value * 8, gathered + held.value * lane_bytes
             for together, first, stop in [(4, length.like(0), wanted & -4), (1, wanted & -4, wanted)]:
                 with b.loop(first, stop, together) as start:
                     for k in (start + more for more in range(together)):
-                        place = row + index_at(first_index + (done + k) * 8) * lane_bytes
-                        (gathered + k * lane_bytes).store(place.load(8 * lane_bytes))
-            with b.loop(0, wanted, group) as k:
-                codec.encode(packed + (k >> 3) * bits, (gathered + k * lane_bytes).load(8 * lane_bytes, group), bits)
-            out.append_stream(packed.address * 8, wanted * bits)
+                        place = row + index_at(indices + k * 8) * lane_bytes
+                        (values + k * lane_bytes).store(place.load(8 * lane_bytes))
+            taken.value, held.value, left.value = taken.value + wanted, held.value + wanted, left.value - wanted
+            with b.when(held.value.eq(_GATHERED) | left.value.eq(0) | pitch.ne(0)):
+                with b.loop(0, held.value, group) as k:
+                    lanes = (gathered + k * lane_bytes).load(8 * lane_bytes, group)
+                    codec.encode(packed + (k >> 3) * bits, lanes, bits)
+                out.append_stream(packed.address * 8, held.value * bits)
+                held.value = b.integer(0)
 
     return each_row(walk, buffer, start, count, pitch, emit)

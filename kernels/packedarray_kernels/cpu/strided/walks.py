@@ -13,6 +13,7 @@ from ...core.builder import Value
 from ...core.shapes import MAX_AXES
 from ..python_objects.objects import Object
 from ..python_objects.operand_objects import ViewObject
+from ..simd.codec import OVERREAD
 from ..simd.vectors import IntegerField, Pointer, Record, round_up
 
 PAGE_BITS = 8 * 4096  # No machine has smaller pages, so reading on to the end of one cannot fault.
@@ -203,6 +204,14 @@ class Walk(Record):
     @property
     def readable_end(self) -> Value:
         return round_up(self.high, PAGE_BITS)
+
+    def on_a_byte(self, bit: Value, count: Value, group_bits: int, spare: Pointer) -> Pointer:
+        """Some bits where `codec.decode` can take them by such groups: in place, or else copied to a spare buffer."""
+        address = self.b.variable(bit >> 3)
+        with self.b.when((bit & 7).ne(0) | (bit + count + (group_bits + 8 * OVERREAD) > self.readable_end)):
+            address.value = spare.address
+            self.b.call_address(self.copy_bits, spare.address * 8, bit, count)
+        return self.b.pointer(address.value)
 
     def may_repeat(self) -> Value:
         """As `views.may_repeat`, for merged axes that are in storage order."""

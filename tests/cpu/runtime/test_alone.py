@@ -43,6 +43,19 @@ def test_an_array_of_our_own_gets_numpys_values_and_keeps_its_neighbours(dtype):
         np.testing.assert_array_equal(whole, expected)
 
 
+@pytest.mark.parametrize("dtype", slow_unless([pk.uint5], [*WIDTHS, pk.uint2, pk.int7, pk.int15]), ids=str)
+def test_small_steps_and_columns_from_every_start(dtype, any_blocks):
+    rng = np.random.default_rng(dtype.bits)
+    expected = random_values(rng, dtype, 280_001)
+    whole = pk.asarray(expected, dtype)
+    for step in (2, 3, 4, 8, 32):
+        for start in range(8):
+            values = random_values(rng, dtype, expected[start::step].shape)
+            expected[start::step] = whole[start::step] = values
+            np.testing.assert_array_equal(whole, expected)
+            np.testing.assert_array_equal(whole[start::step].copy(), values)
+
+
 def test_the_last_of_duplicates_wins_across_batches():
     rng = np.random.default_rng(0)
     indices, values = rng.integers(0, 999, 2_500_000), random_values(rng, pk.uint12, 2_500_000)

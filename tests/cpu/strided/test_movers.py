@@ -23,6 +23,7 @@ VIEWS = {
     "reversed": lambda a: a[-2::-1],
     "reversed step": lambda a: a[::-2],
     "Bayer plane": lambda a: a.reshape(36, -1)[1::2, 1::2],
+    "inner rows": lambda a: a.reshape(-1, 288)[::-1, 1:-2],
     "mirrored rows": lambda a: a.reshape(-1, 72)[:, :2:-1],
     "order within a word": lambda a: a.reshape(-1, 2, 4).transpose(0, 2, 1),
     "blocks after a header": lambda a: a.reshape(-1, 36)[:, 4:].reshape(-1, 16, 2).transpose(0, 2, 1),
@@ -38,6 +39,8 @@ READ_ONLY_VIEWS = {
     "column along short rows": lambda a: np.broadcast_to(a[:301, None], (301, 45)),
     "columns by a mask": lambda a: a.reshape(-1, 1152)[1:, np.arange(1152) % 7 % 3 > 0],
     "columns out of order": lambda a: a.reshape(-1, 1152)[:, np.r_[:900, 5, -1]],
+    "few columns of short rows": lambda a: a.reshape(-1, 108)[:, np.arange(37) * 29 % 108],
+    "rows by indices": lambda a: a.reshape(-1, 216)[np.r_[-1, 0, np.arange(90) * 37 % 192 - 96, 191, -192], 1:],
     "most of a vector": lambda a: a[np.arange(-9000, 9000) * 7 % 30_011 - 15_000],
     "a reversed step by indices": lambda a: a[::-3][np.arange(-4500, 4501) * 7 % 13_001 - 6_000],
     "few of each row": lambda a: np.broadcast_to(a, (64, SIZE))[:, np.arange(131) * 317 % SIZE],
@@ -105,6 +108,38 @@ def test_a_dense_copy_between_any_two_offsets(dtype, rng, any_blocks):
                 target[start : start + length] = values[source : source + length]
                 target[: 30 * 999].reshape(30, 999)[1:3, 2:] = values[source : source + 1994].reshape(2, 997)
             assert_packed(a, x, dtype)
+
+
+@pytest.mark.parametrize("distance", slow_unless([48], [0, 24, 48, 300, 344]))
+def test_a_target_just_ahead_of_its_source_in_the_page(distance, rng):
+    """On AMD's processors, these loops then run from the end."""
+    data, x = np.zeros(3 << 15, np.uint8), random_values(rng, pk.uint4, 40_001)
+    a, out = (pk.frombuffer(data[start:], pk.uint4, len(x)) for start in (0, (1 << 15) + distance))
+    a[...] = x
+    out[:-1] = a[1:]
+    assert_packed(out, np.r_[x[1:], 0], pk.uint4)
+    assert_packed(np.subtract(15, a, out=out), 15 - x, pk.uint4)
+    with pytest.raises(OverflowError):
+        np.add(a, 1, out=out)
+    assert_packed(out, 15 - x, pk.uint4)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("dtype", slow_unless([pk.uint5], [pk.bool_, pk.uint5, pk.uint8, pk.int15]), ids=str)
+def test_rows_and_steps_stay_off_the_pages_on_either_side(dtype, rng):
+    x = random_values(rng, dtype, (120, 331))
+    for at_end in (False, True):
+        a = pk.frombuffer(guarded(x.size * dtype.bits // 8, at_end), dtype, x.shape)
+        a[...] = x
+        for key in (
+            np.s_[:, 1:],
+            np.s_[::-1],
+            np.s_[:, ::2],
+            np.s_[np.arange(-60, 60)],
+            np.s_[:, np.arange(1, 331)[::-3]],
+        ):
+            assert_packed(a[key].copy(), x[key], dtype)
+        assert_packed(a.ravel()[1::2].copy(), x.ravel()[1::2], dtype)
 
 
 def test_a_copy_of_wide_bools_stores_zeros_and_ones():

@@ -123,6 +123,10 @@ class Inputs:
         if distances:
             self._unpacked = b.variable(self._decoded(self._arrays[0], b.integer(0)))
 
+    @property
+    def addresses(self) -> list[Value]:
+        return [self._given[node.slot] for node in self._arrays]
+
     def evaluate(self, arrays: Mapping[int, Value], lanes: int, *, least_bits: int = 8, stored: bool = True) -> Result:
         """The result for a vector of unpacked elements from each array, which are given by slot."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...core.builder import Value
@@ -39,6 +39,7 @@ class _Groups(NamedTuple):
     """A way to store an expression: ``store(address, compute(index), streaming)`` for each ``length`` elements.
 
     Only groups that are stored as ``whole`` vectors can stream. For the ``lead``, see `_lead`.
+    Groups that list their ``sources`` may be taken in either order.
     """
 
     length: int
@@ -46,6 +47,7 @@ class _Groups(NamedTuple):
     store: Callable[[Pointer, Value, bool], None]
     whole: bool
     lead: int = 0
+    sources: Sequence[Value] = ()
 
 
 def _fill(target: Pointer, count: Value, size: int, groups: _Groups) -> None:
@@ -56,7 +58,7 @@ def _fill(target: Pointer, count: Value, size: int, groups: _Groups) -> None:
     roomy = (b.has_only_avx2 or b.picks_bytes) and size.bit_count() > 1 and not isinstance(target, codec.BigStream)
     spare = b.scratch(size + codec.OVERWRITE)
     waiting: list[Variable] = []
-    with b.loop(-lead, count) as index:
+    with b.either_way(count, target.address, groups.sources) if groups.sources else b.loop(-lead, count) as index:
         if lead:
             with b.when(index + lead < count):
                 newest = groups.compute(index + lead)
@@ -213,7 +215,10 @@ def _by_words(inputs: Inputs, count: Value) -> tuple[_Groups, Faults]:
         faults.note(found, count - index * group)
         return word >> element.bits - 1 if element.boolean else word
 
-    return _Groups(group, compute, lambda at, word, streaming: at.store(word, streaming=streaming), True), faults
+    def store(at: Pointer, word: Value, streaming: bool) -> None:
+        at.store(word, streaming=streaming)
+
+    return _Groups(group, compute, store, True, sources=inputs.addresses), faults
 
 
 def _by_fields(inputs: Inputs, count: Value, field_bits: int) -> tuple[_Groups, Faults]:

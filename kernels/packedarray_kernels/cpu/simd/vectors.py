@@ -16,6 +16,8 @@ from ...emit.llvm import LlvmBuilder, LlvmMemory, Variable, integer_type
 BYTE_POINTER = ir.IntType(8).as_pointer()
 CACHE_LINE = 64
 PREFETCH_BYTES = 1024  # How far ahead of a stream to fetch.
+_ALIASING_PERIOD = 4096
+_ALIASED = range(24, 344)  # Distances in bytes at which going up is slower. Elsewhere going down is, by a tenth.
 _NEON_BYTES = 16
 # Larger scratch space comes from the heap. A call nests three functions that have any, and must fit a 128 KiB stack.
 # This much holds the three buffers of a store with one source, such as a small unpack.
@@ -48,6 +50,20 @@ class VectorBuilder(LlvmBuilder):
         loop = ir.MDValue(module, [], name=str(len(module.metadata)))
         loop.operands = (loop, hint)
         last.terminator.set_metadata("llvm.loop", loop)
+
+    @contextmanager
+    def either_way(self, count: Value, target: Value, sources: Sequence[Value]) -> Iterator[Value]:
+        """Loop over ``range(count)``, for steps of any order that advance through streams at these addresses alike.
+
+        On AMD's processors a load waits for an earlier store whose address has the same low bits, and arrays that were
+        allocated in turn lie just so. If the target is a little ahead of a source, the loop therefore goes down.
+        """
+        goes_down = self.constant(0, 1)
+        for source in sources if self.is_amd else ():
+            goes_down |= (target - source - _ALIASED.start & _ALIASING_PERIOD - 1) < len(_ALIASED)
+        first, step = goes_down.select(count - 1, 0), goes_down.select(count.like(-1), 1)
+        with self.loop(0, count) as k:
+            yield first + k * step
 
     def zero_at_entry(self) -> Variable:
         """A 64-bit variable that is zero until it is set, on whichever path through the function."""
@@ -259,6 +275,10 @@ class VectorBuilder(LlvmBuilder):
         return self.bits_of(result, left.bits, left.lanes)
 
     @property
+    def is_amd(self) -> bool:
+        return "+sse4a" in self.features
+
+    @property
     def has_only_avx2(self) -> bool:
         return "+avx2" in self.features and "+avx512bw" not in self.features
 
@@ -381,7 +401,7 @@ class Pointer:
 
     def fetch_ahead(self, byte_count: int = 1, *, write: bool = False) -> None:
         """Prefetch for a loop that goes up through a stream. AMD's processors do that better by themselves."""
-        if "+sse4a" not in self.builder.features:
+        if not self.builder.is_amd:
             (self + PREFETCH_BYTES).prefetch(byte_count, write=write)
 
 

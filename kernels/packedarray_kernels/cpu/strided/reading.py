@@ -77,16 +77,17 @@ def _each_alignment(b: VectorBuilder, bit: Value) -> Iterator[Callable[[Value, i
 
 
 def copy_words(target: Pointer, bit: Value, word_count: Value) -> None:
-    """Fill whole words from a stream at any bit. On AMD's processors, memcpy is ten times slower at some distances."""
+    """Fill whole words from a stream elsewhere, at any bit. AMD's memcpy is ten times slower at some distances."""
     b = target.builder
     shifted = stream_words(b, bit)
     last = word_count - _LINE_WORDS
     with b.either(word_count >= _LINE_WORDS) as (many, few):
         with many:
+            # All but the first and last stores start on a line, where they are quicker.
+            before = (target.address >> 3) % _LINE_WORDS
             for load in _each_alignment(b, bit):
-                # All but the first and last stores start on a line, where they are quicker.
-                with b.loop(0 - (target.address >> 3) % _LINE_WORDS, word_count, _LINE_WORDS) as start:
-                    word = start.minimum(last).maximum(0)
+                with b.either_way((before + word_count - 1) // _LINE_WORDS + 1, target.address, [bit >> 3]) as line:
+                    word = (line * _LINE_WORDS - before).minimum(last).maximum(0)
                     (word_at(b, bit) + word * 8).fetch_ahead()
                     (target + word * 8).fetch_ahead(write=True)
                     (target + word * 8).store(load(word, _LINE_WORDS))

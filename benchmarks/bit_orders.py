@@ -17,7 +17,15 @@ ROUNDS = 9
 
 # a, b and c are dense. rows is padded to whole bytes, as an image is. Each line's last statement gives its result.
 DENSE = ["a.unpack()", "a.copy()", "a.sum()", "a.max()", "a + b", "a ^ b", "a == b", "np.maximum(a, b)", "a.tobytes()"]
-OTHERS = ["rows.unpack()", "rows.sum(0)", "a[1:].unpack()", "a[::2].unpack()", "rows.T.unpack()", "pk.gather(a, i)"]
+OTHERS = [
+    "rows.unpack()",
+    "rows.sum(0)",
+    "a[1:].unpack()",
+    "a[::2].unpack()",
+    "a[::-1].unpack()",
+    "rows.T.unpack()",
+    "pk.gather(a, i)",
+]
 WRITES = ["pk.copyto(c, values)", "np.bitwise_xor(a, b, out=c)", "pk.copyto(c[::2], b[::2])", "pk.scatter(c, i, 1)"]
 
 

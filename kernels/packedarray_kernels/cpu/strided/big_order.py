@@ -1,4 +1,4 @@
-"""The movers for views with the highest bit first. No other mover is given one.
+"""The movers for views with the highest bit first. Of the others, only patterns and tiles are given one.
 
 They keep the contracts of `reading` and `writing`. The work has two parts: `copy_runs` moves bits between the view and
 a dense stream in the view's own order, and `reorder_loop` converts that. So any loop can be given such a view. Only for

@@ -38,6 +38,7 @@ FEW_ELEMENTS = 4096  # With fewer the GIL is kept, as the call ends before anoth
 # In bits moved, what it costs to start a row, and to reach an element by itself.
 _ROW_COST, _ELEMENT_COST = 512, 128
 _MOST_BIG_SLOTS = 60  # Their bits and a variant of the loop fit one integer. Later operands are reordered.
+_FURTHEST_IN_PATTERNS = 64  # Big elements with gaps, and up to this many bits apart, are reordered as they are read.
 
 ARRAY, INDICES, TABLE, INTEGER, TRUTH = range(5)
 
@@ -233,8 +234,10 @@ class Call:
         slots = b.variable(0)
         count = (has_loop & (size >= movers.LEAST_FOR_PATTERNS)).select(count.minimum(_MOST_BIG_SLOTS), 0)
         with each_array(self.settings, self.work, count) as (k, walk):
-            slots.value |= walk.is_big << k
-            walk.reorder = 0
+            stride = walk.axis(0).stride
+            with b.when(stride.eq(walk.bits) | (stride.absolute() > _FURTHEST_IN_PATTERNS)):
+                slots.value |= walk.is_big << k
+                walk.reorder = 0
         return slots.value
 
     def most_pieces(self, count: Value, size: Value) -> Value:

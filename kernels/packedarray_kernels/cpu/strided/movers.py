@@ -53,16 +53,17 @@ def _choose_reader(
     """Set the mover of a walk whose rows are many, or not dense. Many programs never need this."""
     walk = Walk(operand)
     movers = Movers(table, Object(compile))
-    _return_if_big(movers, walk, _READ_BIG, _FROM_BIG)
     bits = walk.bits
     stride = walk.axis(0).stride
     code = b.variable(0)
-    with b.when(size >= LEAST_FOR_PATTERNS):
+    with b.when((size >= LEAST_FOR_PATTERNS) & walk.reorder.eq(walk.is_big)):
         code.value = pattern_code(walk, by_rows.ne(0))
     with b.when(code.value.ne(0)):
         walk.mover = movers.compile.ask(code.value)
-        walk.copy_bits = movers.address(_COPY_BITS)
+        walk.copy_bits = movers.address(walk.is_big.eq(0).select(bits.like(_COPY_BITS), _COPY_BIG_BITS))
+        walk.append_bits = movers.address(_COPY_BITS)
     b.return_if(code.value.ne(0), code.value)
+    _return_if_big(movers, walk, _READ_BIG, _FROM_BIG)
     close = (stride > bits) & (stride + bits <= reading.WINDOW_BITS) & int(b.moves_bits)
     indexed = walk.axis(0).list_stride.ne(0)
     number = b.variable(_STRIDED)

@@ -37,6 +37,7 @@ class Pattern(NamedTuple):
     outer_length: int
     outer_stride: int
     advance: int
+    is_big: int
 
     @classmethod
     def from_code(cls, code: int) -> Pattern:
@@ -82,7 +83,7 @@ def pattern_code(walk: Walk, by_rows: Value) -> Value:
     suits &= in_cells | (first.stride < 0) | (across.length * sizes[2] >= _LEAST_STEPPED_BITS)
     signed = [(stride < 0).select(0 - each, each) for stride, each in zip(strides, distances, strict=True)]
     code = bits.like(0)
-    for k, field in enumerate([bits, lengths[0], signed[0], lengths[1], signed[1], signed[2]]):
+    for k, field in enumerate([bits, lengths[0], signed[0], lengths[1], signed[1], signed[2], walk.is_big]):
         code |= field + (1 << _FIELD_BITS - 1) << _FIELD_BITS * k
     return suits.select(code, 0)
 
@@ -110,7 +111,7 @@ def _shuffle_cells(source: Pointer, target: Pointer, pattern: Pattern, cell_coun
 def read_pattern(
     b: VectorBuilder, operand: Pointer, buffer: Pointer, start: Value, count: Value, pitch: Value, pattern: Pattern
 ) -> Value:
-    """A mover, as in `reading`."""
+    """A mover, as in `reading`. It gives the lowest bit first, whatever the view's order."""
     walk = Walk(operand)
     bits = pattern.bits
     offsets = pattern.offsets
@@ -138,7 +139,9 @@ def read_pattern(
                 (at + -(batch * apart * bits // 8)).prefetch(count * width // 8)
             else:
                 at.fetch_ahead(count * width // 8)
-            return codec.decode(at, Element("u", width), count)
+            if not pattern.is_big:
+                return codec.decode(at, Element("u", width), count)
+            return codec.decode(codec.BigStream.at(at, width), Element("u", width), count) >> width - bits
 
         if widening > 1:
             wide_group = codec.group_size(widening * bits)
@@ -154,7 +157,7 @@ def read_pattern(
             codec.encode(packed + (k >> 3) * bits, (shuffled + k * lane_bytes).load(8 * lane_bytes, group), bits)
 
     length = walk.axis(pattern.cell_axes).length
-    copy_bits = walk.copy_bits
+    copy_bits = walk.append_bits
     done = b.variable(0)
     row = b.variable(buffer.address)
     bit = b.variable(buffer.address * 8)

@@ -53,13 +53,15 @@ class Walk(Record):
 
     The elements lie from ``low`` to ``high``. ``indices`` is 0, or the address of a list of indices into an axis of
     ``index_limit`` elements, and each element is then further on by its index times ``index_stride``. ``mover``,
-    ``tiler`` and ``copy_bits`` are addresses of functions, which `movers` sets, and ``kept`` is that of the marks of
-    `selecting`. If the elements are ``private``, only this call's threads write to their words. If the call is
+    ``tiler``, ``copy_bits`` (for the view's order) and ``append_bits`` (for the usual one) are addresses of functions,
+    which `movers` sets, and ``kept`` is that of the marks of `selecting`.
+
+    If the elements are ``private``, only this call's threads write to their words. If the call is
     ``alone``, only one thread does, and ``lone_mover`` takes the place of ``mover``. A ``uniform`` target
     gets one value in every element.
 
-    If the view ``is_big``, its movers are those of `big_order`, which call ``copy_runs``. Then ``reorder`` is 0 if the
-    loop takes that order as it is, and otherwise becomes the address of the function that changes it.
+    If the view ``is_big``, its mover is a pattern, or one of `big_order`, which call ``copy_runs``. Then ``reorder`` is
+    0 if the loop takes that order as it is. Otherwise `big_order` makes it the address of the function that changes it.
     """
 
     start = IntegerField()
@@ -75,6 +77,7 @@ class Walk(Record):
     lone_mover = IntegerField()
     tiler = IntegerField()
     copy_bits = IntegerField()
+    append_bits = IntegerField()
     kept = IntegerField()
     private = IntegerField()
     alone = IntegerField()

@@ -57,6 +57,7 @@ PROTOCOLS = [
     "np.add.reduce(a)", "np.divmod(a, 3)", "np.add(a, [1])", "np.add(a, b, dtype=int)", "np.positive(b, out=a)",
     "np.add(a, np.ma.ones(300))", "np.vstack([a, b])", "np.sum(a, axis=0)", "np.flip(a[0, ...])", "np.argsort(a[:1])",
     "np.nonzero(a)", "np.where(m, a, np.ones(300))", "a.__array_function__(np.sum, {type(a)}, (a,), {})",
+    "np.where(m, a, np.ma.masked_less(np.arange(300), 5))", "np.append(a, np.ma.masked_less(np.arange(9), 5))",
 ]  # fmt: skip
 VIEWS += [
     "np.broadcast_to(a, (2, 300))",

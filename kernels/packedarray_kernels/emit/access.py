@@ -82,7 +82,7 @@ class Access(NamedTuple):
 
     @property
     def margins(self) -> tuple[int, int]:
-        """How many bytes `load_in_row` may read before an element, and after its start: eight elements and a window."""
+        """The bytes that `load_in_row` may read before an element (eight more), and after its start (a window too)."""
         return self.element.bits, self.element.bits + _WINDOW_BITS // 8
 
     def load_in_row(
@@ -104,7 +104,8 @@ class Access(NamedTuple):
         b = words.builder
         bits = self.element.bits
         has_avx512 = "+avx512vl" in features
-        lanes = 8 if has_avx512 and "+sse4a" in features else 4  # LLVM uses 512 bits only on AMD's processors.
+        is_amd = "+sse4a" in features  # No other maker has this one.
+        lanes = 8 if has_avx512 and is_amd else 4  # For Intel's processors, LLVM keeps to 256 bits.
         widths = _UNGATHERED_WIDTHS if rounds is None else (_WINDOW_BITS,)
         if rounds is not None:
             start += (index - rounds) * bits
@@ -121,15 +122,17 @@ class Access(NamedTuple):
         group = index // few
         if rounds is not None and has_avx512 and 1 < few < lanes:
             windows = [window_at(index // 8 * bits + first * bits // 8) for first in range(0, 8, few)]
-            for step in (2, 4)[few // 4 :]:
-                windows = [(index & step).eq(0).select(*windows[k : k + 2]) for k in range(0, len(windows), 2)]
+            while len(windows) > 1:  # Each bit of the index halves the choice.
+                is_first = (index & 8 // len(windows)).eq(0)
+                windows = [is_first.select(*windows[k : k + 2]) for k in range(0, len(windows), 2)]
             window = windows[0]
         else:
             window = window_at(group * span >> 3 if span % 8 else group * (span // 8))
-        if has_avx512:  # Shifts repeat every 8 elements, so rotating a word of them finds each at once.
-            ups = sum(64 - bits - k // few * span % 8 - k % few * bits << 8 * k for k in range(8))
-            up = _rotated(b, "r", index.like(ups) - (start & 7) * repeated(1, 8, 64), index * 8)
-            top = _rotated(b, "l", window, up)
+        if has_avx512:
+            # The rotation that takes an element to the top repeats every eight, so one word has a byte for each.
+            rotations = sum(64 - bits - k // few * span % 8 - k % few * bits << 8 * k for k in range(8))
+            rotation = _rotated(b, "r", index.like(rotations) - (start & 7) * repeated(1, 8, 64), index * 8)
+            top = _rotated(b, "l", window, rotation)
             field = top.ashr(64 - bits) if self.element.signed else top >> 64 - bits
         else:
             shift = (start & 7) + (group % (8 // math.gcd(span, 8)) * (span % 8) & 7) + index % few * bits

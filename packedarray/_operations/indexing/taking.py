@@ -97,7 +97,7 @@ def compress(condition: object, a: object, axis: Any = None, out: Any = None, *,
     if axis is None or flatten or mask.size > a.shape[axis := normalize_axis_index(axis, len(a.shape))]:
         return NotImplemented
     if 0 < mask.size <= _TAKEN_BLOCK and a.size:
-        return dispatch.call((key_running.taking_unpacked, axis), a, flat_nonzero(mask))
+        return dispatch.call((key_running.taking_unpacked, axis), a, transfer.as_target(flat_nonzero(mask)))
     result = np.empty((*a.shape[:axis], count_true(mask), *a.shape[axis + 1 :]), dtype_of(a))
     for (span,) in Grid(mask.shape, _TAKEN_BLOCK) if result.size else ():
         chosen = part(mask, (span,))

@@ -101,3 +101,10 @@ def test_nonzero_along_several_axes(shape):
     for found, expected in zip(pair.packed.nonzero(), pair.expected.nonzero(), strict=True):
         assert_holds(found, expected)
     assert_holds(np.argwhere(pair.packed), np.argwhere(pair.expected))
+
+
+def test_a_mask_on_a_gpu_does_not_compress_an_array_on_the_host():
+    a, mask = pk.zeros((6000, 3), pk.int4), np.ones(6000, bool)
+    for condition in (on_device(mask, pk.bool_), on_device(mask, pk.uint4), cuda.to_device(mask)):
+        with pytest.raises(TypeError, match="different devices"):
+            np.compress(condition, a, 0)

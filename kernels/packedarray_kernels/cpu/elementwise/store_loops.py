@@ -155,7 +155,8 @@ def _lead(b: VectorBuilder, root: Expression) -> int:
 
     On x86 a load waits for an earlier store whose address has the same low bits. Arrays of one size and width that
     were allocated in turn lie just so, and then each group would wait for the one before.
-    A target that is also a source needs a lead too, as a `codec.Roomy` store spoils the start of the next group.
+    A `codec.Roomy` store spoils the start of the next group. So wherever `_fill` makes one, a target that could be a
+    source must get a lead.
     """
     widths = {node.element.bits for node in nodes(root) if node.name == "array"}
     if root.element.boolean or not widths:
@@ -266,7 +267,7 @@ def _fastest_way(inputs: Inputs, target: Pointer, count: Value) -> tuple[_Groups
         return _by_runs(inputs, count, length, is_big)
     if fits_pairs(b, root) and not is_big:
         return _by_pairs(inputs)
-    # From 8 bits up, the machine's own lanes do arithmetic better than whole words, unless a check would widen them.
+    # From 8 bits up, `_by_values` does arithmetic better, unless a check would make it widen its lanes.
     if lane_bits(root) == bits and (bits < 8 or (root.can_fault and root.arguments[0].exact.bits > bits)):
         return _by_words(inputs, count)
     if not codec.needs_codec(target) and (fields := field_bits(b, root)):

@@ -70,10 +70,10 @@ def _array_function(b: VectorBuilder, bound: Pointer, vector: Pointer, count: Va
     with b.when(count.eq(5) & names.eq(0)):
         function, types, args, kwargs = (Object.at_address(vector[k]) for k in range(1, 5))
         as_numpy_gives = types.has_type(settings.tuple_type) & args.has_type(settings.tuple_type)
-        others = b.variable(0)  # The array's own class is one.
-        with b.loop(0, as_numpy_gives.select(types.length, 0)) as k:
-            others.value += (~types[k].same_as(settings.array_type)).resize(64)
-        with b.when(others.value.eq(1) & kwargs.has_type(settings.dict_type)), b.when(~kwargs.truth()):
+        overriding = b.variable(0)  # How many of the types are not exactly ndarray. A plain call has only ours.
+        with b.when(as_numpy_gives), b.loop(0, types.length) as k:
+            overriding.value += (~types[k].same_as(settings.array_type)).resize(64)
+        with b.when(overriding.value.eq(1) & kwargs.has_type(settings.dict_type)), b.when(~kwargs.truth()):
             result = settings.dispatched(function, (args.items, args.length))
             with b.when(~result.is_null):
                 with b.when(python(b, "PySet_Contains", settings.unfinished, result.type).resize(32).eq(0)):

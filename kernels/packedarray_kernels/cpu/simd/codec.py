@@ -2,7 +2,7 @@
 
 A group is 32 or 64 elements. `decode` may read up to ``OVERREAD`` bytes past it, and `encode` writes exactly its
 bytes. Nothing is read past a group whose width is a power of two. Either takes a `BigStream` in place of a pointer,
-and either is quicker when it is given a `Roomy` one.
+and either is quicker when it is given a `Roomy` one, which loosens these limits.
 """
 
 from __future__ import annotations

@@ -211,10 +211,11 @@ class VectorBuilder(LlvmBuilder):
         """
         if not self.picks_bytes:
             return self.opaque(self.shuffle(data, picks))
-        # With VBMI, a shuffle that can give zeros is slower than a plain one and a mask.
+        # With VBMI, a shuffle that can give zeros is slower than a plain one under a mask.
         taken = self.shuffle(data, (k if pick < 0 else pick for k, pick in enumerate(picks)))
-        wanted = self.opaque(self.vector((pick >= 0 for pick in picks), 8)).ne(0)
-        return self.opaque(wanted.select(taken, 0) if zeros else taken)
+        if zeros:
+            taken = self.opaque(self.vector((pick >= 0 for pick in picks), 8)).ne(0).select(taken, 0)
+        return self.opaque(taken)
 
     def join(self, parts: Sequence[Value]) -> Value:
         """Concatenate a power-of-two number of equal vectors."""

@@ -170,9 +170,10 @@ def _compile_store(program: Store, refused: Refused, device: Device) -> Plan:
 
     @functools.cache
     def loop(number: int) -> int:
-        big_slots, variant = divmod(number, store_work.VARIANT_COUNT)
         if number < 0:
-            return function_address(store_loops.store_loop, value, variant, neighbours.distances(-big_slots))
+            code, variant = divmod(number, store_work.VARIANT_COUNT)
+            return function_address(store_loops.store_loop, value, variant, neighbours.distances(-code))
+        big_slots, variant = divmod(number, store_work.VARIANT_COUNT)
         if not big_slots or (on_bits and big_slots == all_slots):  # Single bits need only be in one order throughout.
             return function_address(store_loops.store_loop, on_bits or value, variant)
         ordered = expression.with_big_arrays(value, big_slots)

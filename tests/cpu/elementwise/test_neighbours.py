@@ -68,13 +68,13 @@ def test_only_real_elements_fault(size):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.parametrize("name", ["uint2", "uint5", "uint12"])
-@pytest.mark.parametrize("size", [8200, 8704, 8712, 66_048, 66_056])
+@pytest.mark.parametrize("name", ["uint2", "uint5", "uint12", "int31"])
+@pytest.mark.parametrize("size", [8200, 8207, 8704, 8712, 66_048, 66_056])
 def test_nothing_is_read_past_a_guard_page(name, size, rng):
     dtype = pk.dtype(name)
     x = random_values(rng, dtype, size)
     for at_end in (False, True):
-        a = pk.frombuffer(guarded(size * dtype.bits // 8, at_end), dtype)
+        a = pk.frombuffer(guarded(-(-size * dtype.bits // 8), at_end), dtype, size)
         a[...] = x
-        for apart in (1, 8):
+        for apart in (1, 8, 15):
             assert_packed(a[apart:] < a[:-apart], x[apart:] < x[:-apart], pk.bool_)

@@ -56,6 +56,38 @@ def test_small_steps_and_columns_from_every_start(dtype, any_blocks):
             np.testing.assert_array_equal(whole[start::step].copy(), values)
 
 
+@pytest.mark.parametrize("step", slow_unless([2], [2, 3, 4, 8]))
+def test_a_stepped_row_that_one_index_picks(step, rng):
+    """An axis of one index is merged away, and the index must still count."""
+    expected = random_values(rng, pk.uint5, (4, 9000 * step))
+    a = pk.asarray(expected, pk.uint5)
+    for rows in ([3], np.arange(4) == 2):
+        expected[rows, ::step] = a[rows, ::step] = random_values(rng, pk.uint5, (1, 9000))
+        np.testing.assert_array_equal(a, expected)
+        np.testing.assert_array_equal(a[rows, ::step], expected[rows, ::step])
+
+
+@numba.njit(nogil=True)
+def count_changes(words, before, rounds):
+    changes = 0
+    for _ in range(rounds):
+        changes += np.sum(words != before)
+    return changes
+
+
+@pytest.mark.slow
+def test_a_reader_without_the_gil_sees_no_change_in_the_gaps(rng):
+    a = pk.asarray(random_values(rng, pk.uint5, 1 << 15), pk.uint5)
+    words, values, found = a._view.data, a[::2].unpack(), []
+    a[::2] = values
+    count_changes(words, words, 0)
+    reader = threading.Thread(target=lambda: found.append(count_changes(words, words.copy(), 100_000)))
+    reader.start()
+    while reader.is_alive():
+        a[::2] = values
+    assert found == [0]
+
+
 def test_the_last_of_duplicates_wins_across_batches():
     rng = np.random.default_rng(0)
     indices, values = rng.integers(0, 999, 2_500_000), random_values(rng, pk.uint12, 2_500_000)

@@ -36,7 +36,8 @@ def second_slot(root: Expression) -> int:
 def may_be(work: StoreWork) -> Value:
     """Whether a call's first two arrays start near each other. That spares most programs the compiling of `join`."""
     first, second = work.walk(0), work.walk(work.plan.second_slot)
-    return ((first.start - second.start).absolute() - 1).less(first.bits * _FURTHEST, signed=False)
+    apart = (first.start - second.start).absolute()
+    return work.plan.second_slot.ne(0) & apart.ne(0) & (apart <= first.bits * _FURTHEST)
 
 
 def distances(code: int) -> tuple[int, ...]:

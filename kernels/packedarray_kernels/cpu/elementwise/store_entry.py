@@ -181,10 +181,10 @@ def _run(call: Call, settings: StoreSettings, work: StoreWork, size: Value) -> N
     code = b.variable(call.keep_big(sources + 1, size, settings.takes_big.ne(0)))
     with b.when((size >= LEAST_FOR_PATTERNS) & code.value.eq(0) & ~in_place.value & neighbours.may_be(work)):
         code.value = 0 - b.call_address(settings.parts.address(_JOIN_NEIGHBOURS), work.at)
-    orders = code.value * VARIANT_COUNT
+    first_variant = code.value * VARIANT_COUNT  # Of the loops for these bit orders, or for these neighbours.
     work.loop = settings.loop
-    with b.when(orders.ne(0)):
-        work.loop = settings.variant.ask(orders + CACHED)
+    with b.when(first_variant.ne(0)):
+        work.loop = settings.variant.ask(first_variant + CACHED)
     work.cached_loop = work.loop
     with each_array(settings, work, sources) as (_, source):
         settings.movers.choose_reader(source, size, by_rows=False)
@@ -223,7 +223,7 @@ def _run(call: Call, settings: StoreSettings, work: StoreWork, size: Value) -> N
                 work.variant = turn.eq(0).select(size.like(CHECKING), storing)
                 work.loop = work.cached_loop
                 with b.when(work.variant.ne(CACHED) & work.held.eq(0)):
-                    work.loop = settings.variant.ask(orders + work.variant)
+                    work.loop = settings.variant.ask(first_variant + work.variant)
                 _run_pieces(call, settings, work, chosen.value, size, most_pieces, multiple)
 
 

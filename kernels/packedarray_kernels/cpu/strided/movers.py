@@ -188,7 +188,7 @@ class Movers(LateCode):
         far_apart = walk.axis(0).list_stride.ne(0) | (stride > _FURTHEST_BY_WORDS)
         varied = ~masked & walk.uniform.eq(0)
         singly = (far_apart & ~masked | single_elements.has_one_shift(walk) & varied) & _suits_singly(walk, size)
-        one_row = varied & walk.ndim.eq(1) & ~far_apart & (size >= LEAST_FOR_PATTERNS) & (stride <= WORD_BITS)
+        one_row = varied & walk.ndim.eq(1) & walk.indices.eq(0) & (size >= LEAST_FOR_PATTERNS) & (stride <= WORD_BITS)
         number = b.variable(0)
         for suits, kind in [
             (~far_apart & (stride > bits), _by_words(walk, masked)),  # With no atomics, even whole bytes go faster so.

@@ -19,7 +19,7 @@ from .walks import Walk
 _BATCH_BYTES, _ROUND_BYTES, _SEGMENT_BYTES = 4096, 64, 16  # Of unpacked elements.
 _FIELD_BITS = 9
 _LONGEST_CELL = 32
-LONGEST_DENSE_ROW = 4
+_LONGEST_DENSE_ROW = 4
 _LONGEST_STRIDE = 64  # In elements, within a cell.
 # Unpacking more than this many bits for each element that is picked takes longer than loading it by itself.
 _MOST_BITS_UNPACKED = 64
@@ -78,7 +78,7 @@ def pattern_code(walk: Walk, by_rows: Value) -> Value:
     suits &= advance * lane_bits <= period * _MOST_BITS_UNPACKED
     suits &= period >> b.trailing_zeros(period) <= _MOST_VECTORS
     not_dense = first.stride.ne(bits)
-    suits &= in_cells.select(not_dense | (first.length <= LONGEST_DENSE_ROW), not_dense & first.stride.ne(0))
+    suits &= in_cells.select(not_dense | (first.length <= _LONGEST_DENSE_ROW), not_dense & first.stride.ne(0))
     suits &= across.length * period >= _LEAST_RUN
     suits &= in_cells | (first.stride < 0) | (across.length * sizes[2] >= _LEAST_STEPPED_BITS)
     signed = [(stride < 0).select(0 - each, each) for stride, each in zip(strides, distances, strict=True)]
@@ -157,7 +157,6 @@ def read_pattern(
             codec.encode(packed + (k >> 3) * bits, (shuffled + k * lane_bytes).load(8 * lane_bytes, group), bits)
 
     length = walk.axis(pattern.cell_axes).length
-    copy_bits = walk.append_bits
     done = b.variable(0)
     row = b.variable(buffer.address)
     bit = b.variable(buffer.address * 8)
@@ -173,7 +172,7 @@ def read_pattern(
         rearrange(lowest, cells, rounds)
         if pattern.advance < 0:  # The cells that fill up the last round have come out first.
             skipped += (rounds * together - cells) * period
-        end.value = b.call_address(copy_bits, bit.value, packed.address * 8 + skipped * bits, taken * bits)
+        end.value = b.call_address(walk.append_bits, bit.value, packed.address * 8 + skipped * bits, taken * bits)
         done.value, left.value, bit.value = done.value + taken, left.value - taken, bit.value + taken * bits
         with b.when(left.value.eq(0)):
             left.value = length * period

@@ -16,7 +16,7 @@ from .walks import Walk
 WINDOW_BITS = 57  # An 8-byte load gives at least this many usable bits, as up to 7 are shifted out.
 _LINE_WORDS = CACHE_LINE // 8
 _LEAST_COPIED_WORDS = 4  # Fewer are appended one at a time.
-_LEAST_LINED_BITS = 128
+_LEAST_LINED_BITS = 128  # A shorter row is quicker to append by words than by lines.
 _LONGEST_FETCHED_BITS = 1 << 15  # A longer row is prefetched along itself.
 
 
@@ -134,7 +134,10 @@ class Appender:
                     done.value += length
 
     def append_lines(self, bit: Value, count: Value, ahead: Value) -> None:
-        """As `append_stream`, but it reads a word before and a line after, and fetches what is ``ahead`` in bytes."""
+        """As `append_stream`, but it reads a word before, and reads and writes a line after.
+
+        It prefetches what lies so many bytes ``ahead``.
+        """
         b = self.b
         target, filled = b.pointer(self.end.value), self.filled.value
         for load in _each_alignment(b, bit - filled):

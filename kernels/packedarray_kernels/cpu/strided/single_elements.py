@@ -21,8 +21,8 @@ _BATCH = 512
 _LANES = 8
 _GROUP = codec.group_size(_WINDOW_BITS)
 _UNROLLED = 8
-_AHEAD = _GROUP
-_MOST_CACHED_BITS = 1 << 23
+_AHEAD = _GROUP  # How many elements ahead a window is prefetched. The lists have room for that.
+_LEAST_FETCHED_BITS = 1 << 23  # A smaller view stays in the second-level cache, where prefetching only costs.
 
 
 def suits(walk: Walk) -> Value:
@@ -172,7 +172,7 @@ def write_singly(
             shifts = (batch.shifts + k * 4).load(32, _GROUP)
             (kept + k * 4).store(~(shifts.like(element.mask) << shifts))
             (placed + k * 4).store(values(done + k) << shifts)
-        with b.either(walk.high - walk.low > _MOST_CACHED_BITS) as (large, small):
+        with b.either(walk.high - walk.low > _LEAST_FETCHED_BITS) as (large, small):
             for branch in (large, small):
                 with branch:
                     batch.each_window(length, lambda at, to: store(at, to, (kept + at).load(32)), fetch=branch is large)

@@ -25,6 +25,7 @@ Committer: TypeAlias = Callable[[Value, Sequence[Value], Sequence[Value]], None]
 
 _TABLE_WORDS = 128  # The masks of `write_words` repeat within this many words.
 _LEAST_TABLE_USES = 3
+_STEPPED_BATCH = 1024
 _AHEAD = 24  # Atomics wait for memory one at a time, so elements are fetched this far ahead.
 
 
@@ -246,7 +247,7 @@ def write_stepped(
     step: int,
     bits: int,
 ) -> None:
-    """For one row with a small step, in a call that is alone and has no ``chosen``.
+    """For one row with a small step and no index, in a call that is alone and has no ``chosen``.
 
     An element and the gap around it are unpacked as one wider element, changed, and packed again. The walk's usual
     mover takes the end of the row, and all of it if those wider elements cannot start on a byte.
@@ -256,15 +257,21 @@ def write_stepped(
     group = codec.group_size(wide.bits)
     here = walk.locate(start)
     shift = here.bit & 7
-    inside = count.minimum(here.left_in_row - 1 - -(-8 * codec.OVERREAD // wide.bits)).maximum(0)
-    done = (shift + bits <= wide.bits).select(inside & -group, 0)
+    at_the_end = 2 + 8 * codec.OVERREAD // wide.bits  # So that no read passes the last element.
+    done = (shift + bits <= wide.bits).select(count.minimum(here.left_in_row - at_the_end).maximum(0) & -group, 0)
     shifts = b.splat(shift.resize(wide.unpacked.bits), group)
-    with b.loop(0, done, group) as k:
-        at = b.pointer((here.bit >> 3) + (k >> 3) * wide.bits)
-        at.fetch_ahead(group * wide.bits // 8, write=True)
-        values = codec.decode(buffer + (k >> 3) * bits, own, group, shifts.bits).resize(shifts.bits)
-        others = codec.decode(at, wide, group) & ~(shifts.like(own.mask) << shifts)
-        codec.encode(at, others | values << shifts, wide.bits, masked=True)
+    # Packing stores bytes that it then corrects, and another thread may be reading the gaps. So it is done apart.
+    draft = b.scratch(_STEPPED_BATCH * wide.bits // 8 + codec.OVERWRITE)
+    with b.loop(0, done, _STEPPED_BATCH) as first:
+        length = (done - first).minimum(_STEPPED_BATCH)
+        place = b.pointer((here.bit >> 3) + (first >> 3) * wide.bits)
+        with b.loop(0, length, group) as k:
+            byte = (k >> 3) * wide.bits
+            (place + byte).fetch_ahead(group * wide.bits // 8, write=True)
+            values = codec.decode(buffer + (first + k >> 3) * bits, own, group, shifts.bits).resize(shifts.bits)
+            others = codec.decode(place + byte, wide, group) & ~(shifts.like(own.mask) << shifts)
+            codec.encode(codec.Roomy(b, (draft + byte).handle), others | values << shifts, wide.bits, masked=True)
+        place.copy_from(draft, (length >> 3) * wide.bits)
     with b.when(done < count):
         b.call_address(walk.mover, operand, buffer + (done >> 3) * bits, chosen, start + done, count - done)
 

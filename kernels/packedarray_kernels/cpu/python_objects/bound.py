@@ -20,7 +20,10 @@ from .operand_objects import new_view
 
 # By an emitter's number of arguments: METH_O, METH_FASTCALL, and that with METH_KEYWORDS.
 _CONVENTIONS = {2: 0x8, 3: 0x80, 4: 0x82}
-_EMPTY_FUNCTION = offsets.empty_function()
+_NUMPY_FUNCTIONS = {
+    "empty_function": offsets.numpy_function("PyArray_Empty"),
+    "scalar_function": offsets.numpy_function("PyArray_Scalar"),
+}
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -94,6 +97,7 @@ class Bound(Record):
     zero = ConstantField(0)
     true = ConstantField(True)
     empty_function = IntegerField()
+    scalar_function = IntegerField()
 
     def new_array(self, ndim: Value, length: Callable[[Value], Value], dtype: Object) -> Object:
         """As `numpy.empty`, where the axis of ``length(k)`` has ``k`` others after it."""
@@ -103,6 +107,10 @@ class Bound(Record):
             shape[ndim - 1 - k] = length(k)
         # It takes over a reference to the dtype, even if it raises.
         return owned(b, b.call_address(self.empty_function, ndim, shape, dtype.kept(), 0))
+
+    def new_scalar(self, at: Pointer, dtype: Object) -> Object:
+        """A NumPy scalar of the bytes at an address."""
+        return owned(self.b, self.b.call_address(self.scalar_function, at, dtype.address, 0))
 
     def new_packed(self, form: Object, bit_count: Value, shape: Object, strides: Object) -> Object:
         """A view of new words, whose padding is zero."""
@@ -125,7 +133,7 @@ class Bound(Record):
     def function(cls, emit: Emitter, specialisation: tuple[Hashable, ...], **values: object) -> Callable[..., Any]:
         """A field that is given no value is zero, or null."""
         values |= {name: field.value for name, field in cls.fields.items() if isinstance(field, ConstantField)}
-        values["empty_function"] = _EMPTY_FUNCTION
+        values |= _NUMPY_FUNCTIONS
         numbers = np.zeros(len(cls.fields), np.int64)
         for name, value in values.items():
             numbers[cls.fields[name].index] = cls.fields[name].encode(value)

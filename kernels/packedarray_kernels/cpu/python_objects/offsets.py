@@ -29,18 +29,18 @@ ARRAY_WEAK_REFERENCES = np.ndarray.__weakrefoffset__
 DTYPE_BYTE_ORDER = _HEADER_BYTES + 10
 WRITEABLE_FLAG = 0x400  # NPY_ARRAY_WRITEABLE
 OWN_DATA_FLAG = 0x4  # NPY_ARRAY_OWNDATA
-_EMPTY_PLACE = 184  # Of PyArray_Empty, in the table of functions that NumPy keeps the same for every extension module.
+_API_PLACES = {"PyArray_Empty": 184, "PyArray_Scalar": 60}  # NumPy never moves a function in its table.
 
 
 def _word_at(address: int) -> int:
     return ctypes.c_int64.from_address(address).value
 
 
-def empty_function() -> int:
-    """The address of PyArray_Empty, which is `numpy.empty` without the parsing of its arguments."""
+def numpy_function(name: str) -> int:
+    """The address of a function of NumPy's C API, which spares the parsing of arguments."""
     opener = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     table = opener(("PyCapsule_GetPointer", ctypes.pythonapi))(multiarray._ARRAY_API, None)
-    return _word_at(table + POINTER_BYTES * _EMPTY_PLACE)
+    return _word_at(table + POINTER_BYTES * _API_PLACES[name])
 
 
 @functools.cache

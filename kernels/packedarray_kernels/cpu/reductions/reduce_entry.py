@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ...core.builder import Value
 from ...core.programs import Plan, Refusal, Refused
 from ...core.shapes import MAX_BITS
-from ..python_objects.objects import Object, new_integer
+from ..python_objects.objects import Object
 from ..runtime import team
 from ..runtime.jit import define_function
 from ..simd.vectors import Pointer, VectorBuilder
@@ -43,17 +43,10 @@ def bind_reduce(
     def cast(results: NDArray[Any]) -> NDArray[Any]:
         return results.view(dtype) if dtype == np.uint64 else results.astype(dtype, copy=False)
 
-    def wrapping(result: int) -> Any:
-        try:
-            return dtype.type(result)
-        except OverflowError:
-            return cast(np.array(result))[()]
-
     def from_copies(copies: NDArray[Any]) -> Any:
         combined = np.asarray(combine.reduce(copies, 0, copies.dtype))
         return cast(np.asarray(~combined & position_mask) if position_mask else combined)[()]
 
-    as_scalar: Callable[[int], Any] = (np.False_, np.True_).__getitem__ if dtype.kind == "b" else dtype.type
     defaults: dict[str, Any] = {
         "loop": loop(0),
         "big_loop": loop,
@@ -63,10 +56,11 @@ def bind_reduce(
         **dict.fromkeys(("most_results", "most_column_results", "most_across"), MAX_BITS),
         **dict.fromkeys(("int64", "column_dtype"), _INT64),
         "column_bytes": _INT64.itemsize,
-        "as_scalar": as_scalar if combine is not np.add or dtype == _INT64 else wrapping,
         "as_array": cast,
         "from_copies": from_copies,
     }
+    if dtype.kind in "iu" or (dtype.kind == "b" and combine is not np.add):
+        defaults["scalar_dtype"] = np.dtype(dtype.type)
     return ReduceSettings.bind(reduce_entry, rules, refused, **defaults | settings)
 
 
@@ -141,8 +135,10 @@ def reduce_entry(b: VectorBuilder, bound: Pointer, operands: Pointer) -> Value:
     with b.loop(0, (finds & has_copies.eq(0)).select(work.result_count, 0)) as k:
         results[k] = ~results[k] & (size.like(1) << settings.position_bits) - 1
     with b.when(ndim.eq(0)):
-        array.value = new_integer(results[0]).address
-    finish = settings.as_array.unless(has_copies.ne(0), settings.from_copies).unless(ndim.eq(0), settings.as_scalar)
+        with b.when(~settings.scalar_dtype.is_null):
+            settings.new_scalar(results, settings.scalar_dtype).return_it()
+        array.value = settings.new_scalar(results, settings.int64).address
+    finish = settings.as_array.unless(has_copies.ne(0), settings.from_copies)
     return finish.call(Object.at_address(array.value)).kept()
 
 

@@ -27,8 +27,8 @@ class ReduceSettings(Settings):
     Without one, strided rows are refused from ``most_across`` elements up. A call is also refused if it has more than
     ``most_results``, or down columns ``most_column_results``.
 
-    A Python function finishes the work: ``as_scalar`` takes an integer, ``as_array`` takes the results, and
-    ``from_copies`` takes each thread's copy of them, stacked along a first axis.
+    One result is the low bytes of its integer, as a ``scalar_dtype`` if there is one. Otherwise a Python function
+    finishes the work: ``as_array`` takes the results, and ``from_copies`` each thread's copy, along a first axis.
     """
 
     axes = IntegerField()
@@ -46,7 +46,7 @@ class ReduceSettings(Settings):
     column_bytes = IntegerField()
     most_column_results = IntegerField()
     int64 = ObjectField()
-    as_scalar = ObjectField()
+    scalar_dtype = ObjectField()
     as_array = ObjectField()
     from_copies = ObjectField()
 

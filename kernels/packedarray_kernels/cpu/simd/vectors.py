@@ -18,6 +18,7 @@ CACHE_LINE = 64
 PREFETCH_BYTES = 1024  # How far ahead of a stream to fetch.
 _ALIASING_PERIOD = 4096
 _ALIASED = range(24, 344)  # Distances in bytes at which going up is slower. Elsewhere going down is, by a tenth.
+_LEAST_STEPS_DOWN = 256  # A shorter loop is one of several that go up, and turning would mislead the prefetcher.
 _NEON_BYTES = 16
 # Larger scratch space comes from the heap. A call nests three functions that have any, and must fit a 128 KiB stack.
 # This much holds the three buffers of a store with one source, such as a small unpack.
@@ -56,11 +57,12 @@ class VectorBuilder(LlvmBuilder):
         """Loop over ``range(count)``, for steps of any order that advance through streams at these addresses alike.
 
         On AMD's processors a load waits for an earlier store whose address has the same low bits, and arrays that were
-        allocated in turn lie just so. If the target is a little ahead of a source, the loop therefore goes down.
+        allocated in turn lie just so. If the target is a little ahead of a source, a long loop therefore goes down.
         """
         goes_down = self.constant(0, 1)
         for source in sources if self.is_amd else ():
             goes_down |= (target - source - _ALIASED.start & _ALIASING_PERIOD - 1) < len(_ALIASED)
+        goes_down &= count >= _LEAST_STEPS_DOWN
         first, step = goes_down.select(count - 1, 0), goes_down.select(count.like(-1), 1)
         with self.loop(0, count) as k:
             yield first + k * step

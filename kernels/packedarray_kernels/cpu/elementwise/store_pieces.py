@@ -25,6 +25,7 @@ from .store_work import (
 _MOST_CHUNKS_IN_A_PERIOD = 3
 # For a period of a repeated row and one chunk more. It must be large enough that `scratch` keeps it off the stack.
 REPEAT_BYTES = (_MOST_CHUNKS_IN_A_PERIOD + 1) * BUFFER_BYTES
+_ROWS_AHEAD = 4
 _SMALL_PART = 4  # A call of at most a quarter of a chunk gets smaller buffers, on the stack.
 
 
@@ -62,9 +63,23 @@ def piece(b: VectorBuilder, start: Value, stop: Value, at: Pointer, keeps_copies
                     streams[k] = kept.stream(k, index, count)
             with b.when(streams[k].eq(0)):
                 streams[k] = _stream(source, buffers + k * buffer_bytes, index, count, work.ahead)
+        if keeps_copies:
+            with b.when(in_strips):
+                _fetch_below(settings, work, index, count)
         _store_chunk(settings, work, [buffers + (sources + k) * buffer_bytes for k in (0, 1)], streams, index, count)
     with b.when(work.variant.eq(STREAMING)):
         b.ir.fence("seq_cst")  # Streaming stores are not otherwise ordered with what follows.
+
+
+def _fetch_below(settings: StoreSettings, work: StoreWork, index: Value, count: Value) -> None:
+    """Prefetch a strip's part of a later row, in each array that is dense. A processor foresees no such jumps."""
+    b = settings.b
+    with each_array(settings, work, settings.source_count + settings.target.ne(NONE).resize(64)) as (_, walk):
+        first = walk.start + (index + work.row_length * _ROWS_AHEAD) * walk.bits >> 3
+        size = count * walk.bits >> 3
+        is_worth_it = (size > 2 * CACHE_LINE) & walk.ndim.eq(1) & walk.has_dense_rows
+        with b.when(is_worth_it), b.loop(first, first + size + CACHE_LINE, CACHE_LINE) as line:
+            b.pointer(line).prefetch()
 
 
 def _copy_if_dense(settings: StoreSettings, work: StoreWork, start: Value, stop: Value) -> None:

@@ -82,7 +82,7 @@ class Access(NamedTuple):
 
     @property
     def margins(self) -> tuple[int, int]:
-        """The bytes that `load_in_row` may read before an element (eight more), and after its start (a window too)."""
+        """The bytes that `load_in_row` may read around an element: eight elements each way, and then one window."""
         return self.element.bits, self.element.bits + _WINDOW_BITS // 8
 
     def load_in_row(

@@ -103,8 +103,9 @@ def test_nonzero_along_several_axes(shape):
     assert_holds(np.argwhere(pair.packed), np.argwhere(pair.expected))
 
 
-def test_a_mask_on_a_gpu_does_not_compress_an_array_on_the_host():
-    a, mask = pk.zeros((6000, 3), pk.int4), np.ones(6000, bool)
+@pytest.mark.parametrize(("columns", "length", "axis"), [(3, 6000, 0), (0, 6000, 0), (3, 0, 0), (3, 7, None)])
+def test_a_mask_on_a_gpu_does_not_compress_an_array_on_the_host(columns, length, axis):
+    a, mask = pk.zeros((6000, columns), pk.int4), np.ones(length, bool)
     for condition in (on_device(mask, pk.bool_), on_device(mask, pk.uint4), cuda.to_device(mask)):
         with pytest.raises(TypeError, match="different devices"):
-            np.compress(condition, a, 0)
+            np.compress(condition, a, axis)

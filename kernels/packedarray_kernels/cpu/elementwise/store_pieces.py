@@ -25,7 +25,7 @@ from .store_work import (
 _MOST_CHUNKS_IN_A_PERIOD = 3
 # For a period of a repeated row and one chunk more. It must be large enough that `scratch` keeps it off the stack.
 REPEAT_BYTES = (_MOST_CHUNKS_IN_A_PERIOD + 1) * BUFFER_BYTES
-_ROWS_AHEAD = 4
+_ROWS_AHEAD = 4  # How far down a strip is prefetched.
 _SMALL_PART = 4  # A call of at most a quarter of a chunk gets smaller buffers, on the stack.
 
 
@@ -72,7 +72,10 @@ def piece(b: VectorBuilder, start: Value, stop: Value, at: Pointer, keeps_copies
 
 
 def _fetch_below(settings: StoreSettings, work: StoreWork, index: Value, count: Value) -> None:
-    """Prefetch a strip's part of a later row, in each array that is dense. A processor foresees no such jumps."""
+    """Prefetch a strip's part of a later row, in each dense array where it is over two cache lines.
+
+    A processor foresees no such jumps.
+    """
     b = settings.b
     with each_array(settings, work, settings.source_count + settings.target.ne(NONE).resize(64)) as (_, walk):
         first = walk.start + (index + work.row_length * _ROWS_AHEAD) * walk.bits >> 3

@@ -40,7 +40,7 @@ def bind_reduce(
     arrays = [slot for slot, rule in enumerate(rules) if rule.kind == ARRAY]
     position_mask = (1 << settings.get("position_bits", 0)) - 1
 
-    def cast(results: NDArray[Any]) -> NDArray[Any]:
+    def cast(results: NDArray[Any] | np.int64) -> Any:
         return results.view(dtype) if dtype == np.uint64 else results.astype(dtype, copy=False)
 
     def from_copies(copies: NDArray[Any]) -> Any:
@@ -59,7 +59,7 @@ def bind_reduce(
         "as_array": cast,
         "from_copies": from_copies,
     }
-    if dtype.kind in "iu" or (dtype.kind == "b" and combine is not np.add):
+    if dtype.kind in "iu" or (dtype.kind == "b" and combine is not np.add):  # A sum of 256, cut to a byte, is False.
         defaults["scalar_dtype"] = np.dtype(dtype.type)
     return ReduceSettings.bind(reduce_entry, rules, refused, **defaults | settings)
 

@@ -27,8 +27,8 @@ class ReduceSettings(Settings):
     Without one, strided rows are refused from ``most_across`` elements up. A call is also refused if it has more than
     ``most_results``, or down columns ``most_column_results``.
 
-    One result is the low bytes of its integer, as a ``scalar_dtype`` if there is one. Otherwise a Python function
-    finishes the work: ``as_array`` takes the results, and ``from_copies`` each thread's copy, along a first axis.
+    A single result is cut to ``scalar_dtype``, if that is set. Otherwise a Python function finishes the work.
+    ``as_array`` takes the results, or one as an int64. ``from_copies`` takes each thread's copy, along a first axis.
     """
 
     axes = IntegerField()

@@ -18,7 +18,7 @@ CACHE_LINE = 64
 PREFETCH_BYTES = 1024  # How far ahead of a stream to fetch.
 _ALIASING_PERIOD = 4096
 _ALIASED = range(24, 344)  # Distances in bytes at which going up is slower. Elsewhere going down is, by a tenth.
-_LEAST_STEPS_DOWN = 256  # A shorter loop is one of several that go up, and turning would mislead the prefetcher.
+_LEAST_STEPS_DOWN = 256  # A shorter loop is often one of several that go up, and would mislead the prefetcher.
 _NEON_BYTES = 16
 # Larger scratch space comes from the heap. A call nests three functions that have any, and must fit a 128 KiB stack.
 # This much holds the three buffers of a store with one source, such as a small unpack.

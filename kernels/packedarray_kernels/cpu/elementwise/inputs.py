@@ -101,7 +101,8 @@ class Inputs:
     """The operands of an expression. ``slot_value(slot)`` gives an address or a scalar, and is called once, here.
 
     If the streams are ``roomy``, a `codec.MARGIN` before each may be read. With the ``distances`` of `neighbours`, only
-    `values` can be used, for each group in turn. It then reads one group ahead.
+    `values` can be used, for each group in turn. It then reads one group ahead. For a loop that does not simply go up
+    through its streams, ``ahead(slot)`` gives the distance in bytes to prefetch at.
     """
 
     def __init__(
@@ -112,8 +113,9 @@ class Inputs:
         *,
         roomy: bool = False,
         distances: Sequence[int] = (),
+        ahead: Callable[[int], Value] | None = None,
     ) -> None:
-        self._roomy = roomy
+        self._roomy, self._ahead = roomy, ahead
         self.b = b
         self.root = root
         self.group = group_size(root)
@@ -142,7 +144,11 @@ class Inputs:
         return evaluate(self.root, self.b, load, lanes=lanes, least_bits=least_bits, stored=stored)
 
     def _group_at(self, node: Expression, index: Value, byte_count: int) -> Pointer:
-        at = fetch(self.b.pointer(self._given[node.slot]), index, byte_count)
+        at = self.b.pointer(self._given[node.slot]) + index * byte_count
+        if self._ahead is None:
+            at.fetch_ahead(byte_count)
+        else:
+            (at + self._ahead(node.slot)).prefetch(byte_count)
         if node.is_big:
             return codec.BigStream.at(at, node.element.bits)
         return codec.Roomy(self.b, at.handle) if self._roomy else at

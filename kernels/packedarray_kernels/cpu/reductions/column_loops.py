@@ -19,6 +19,8 @@ from .reduce_loops import position_bits
 TILE_BITS, PARTIAL_BITS = 4, 15
 TILE_ROWS, PARTIAL_ROWS = 1 << TILE_BITS, 1 << PARTIAL_BITS
 _RESULT_LANES = 16
+# Short rows are prefetched a tile ahead. Two tiles of long ones would crowd the cache, so each is fetched along itself.
+_LONG_ROW_BYTES, _AHEAD_IN_ROW = 2048, 256
 
 
 class _Keys:
@@ -77,10 +79,17 @@ def column_loop(
     keys = _Keys(b, name, root.element)
     group = Inputs(b, root, streams.__getitem__).group
     tile_bits, partial_bits = keys.lane_bits(TILE_BITS), keys.lane_bits(PARTIAL_BITS)
+
+    def pitch(slot: int) -> Value:
+        return streams[2 * slot + 1]
+
+    def ahead(slot: int) -> Value:
+        return (pitch(slot) < _LONG_ROW_BYTES).select(pitch(slot) * TILE_ROWS, _AHEAD_IN_ROW)
+
     with b.loop(0, rows, TILE_ROWS) as top, b.loop(0, (count + (group - 1)) // group) as index:
         tile = b.variable(b.constant(0, tile_bits, group))
         with b.loop(top, rows.minimum(top + TILE_ROWS)) as row:
-            inputs = Inputs(b, root, lambda slot: streams[2 * slot] + row * streams[2 * slot + 1])
+            inputs = Inputs(b, root, lambda slot: streams[2 * slot] + row * pitch(slot), ahead=ahead)
             found = keys.of(inputs.values(index).value).resize(tile_bits)
             tile.value = keys.combine(tile.value, keys.renumbered(found, 0, TILE_BITS, row - top))
         at = partials + index * (group * partial_bits // 8)

@@ -135,10 +135,8 @@ def read_pattern(
 
         def decoded(k: Value, width: int, count: int) -> Value:
             at = source + (k >> 3) * width
-            if pattern.advance < 0:  # The next batch lies before this one.
-                (at + -(batch * apart * bits // 8)).prefetch(count * width // 8)
-            else:
-                at.fetch_ahead(count * width // 8)
+            # The next batch is fetched on any processor: reads come in bursts, between which its prefetcher would rest.
+            (at + batch * pattern.advance * bits // 8).prefetch(count * width // 8)
             if not pattern.is_big:
                 return codec.decode(at, Element("u", width), count)
             return codec.decode(codec.BigStream.at(at, width), Element("u", width), count) >> width - bits

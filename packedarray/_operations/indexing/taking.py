@@ -18,7 +18,7 @@ from ... import _layout
 from ..._devices import allocate
 from ..._planning import blocks, dispatch, transfer
 from ..._planning.blocks import Grid, as_numbers
-from ..._planning.cache import common_device
+from ..._planning.cache import common_device, kind_of
 from ..._planning.operands import (
     Array,
     as_array,
@@ -81,11 +81,10 @@ def take(view: View, indices: object, axis: Any = None, out: Any = None, mode: s
 def compress(condition: object, a: object, axis: Any = None, out: Any = None, *, flatten: bool = False) -> Any:
     """An ordinary array, as NumPy's function gives. With ``flatten`` the condition may have any shape."""
     mask = as_typed(condition)
+    common_device(kind_of(a), kind_of(mask))
     if not isinstance(a, View) or not a.shape or out is not None or (len(mask.shape) != 1 and not flatten):
         return NotImplemented
     blocks.require_host("compress", a)
-    if isinstance(mask, View):
-        common_device(a.form, mask.form)
     mask = mask if is_mask(mask) else transfer.pack(mask, BOOL) if isinstance(mask, View) else mask.astype(np.bool_)
     if axis is None and len(a.shape) == len(mask.shape) == 1:
         axis, flatten = 0, False

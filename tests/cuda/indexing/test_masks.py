@@ -107,5 +107,6 @@ def test_nonzero_along_several_axes(shape):
 def test_a_mask_on_a_gpu_does_not_compress_an_array_on_the_host(columns, length, axis):
     a, mask = pk.zeros((6000, columns), pk.int4), np.ones(length, bool)
     for condition in (on_device(mask, pk.bool_), on_device(mask, pk.uint4), cuda.to_device(mask)):
-        with pytest.raises(TypeError, match="different devices"):
-            np.compress(condition, a, axis)
+        for out in (None, np.compress(mask, np.asarray(a), axis)):
+            with pytest.raises(TypeError, match="different devices"):
+                np.compress(condition, a, axis, out)

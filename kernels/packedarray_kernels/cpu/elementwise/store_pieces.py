@@ -72,7 +72,7 @@ def piece(b: VectorBuilder, start: Value, stop: Value, at: Pointer, keeps_copies
 
 
 def _fetch_below(settings: StoreSettings, work: StoreWork, index: Value, count: Value) -> None:
-    """Prefetch a strip's part of a later row, in each dense array where it is over two cache lines.
+    """Prefetch a strip's part of a later row, in each dense array, if that part is over two cache lines.
 
     A processor foresees no such jumps.
     """

@@ -19,8 +19,9 @@ from .reduce_loops import position_bits
 TILE_BITS, PARTIAL_BITS = 4, 15
 TILE_ROWS, PARTIAL_ROWS = 1 << TILE_BITS, 1 << PARTIAL_BITS
 _RESULT_LANES = 16
-# Short rows are prefetched a tile ahead. Two tiles of long ones would crowd the cache, so each is fetched along itself.
-_LONG_ROW_BYTES, _AHEAD_IN_ROW = 2048, 256
+# Rows are prefetched a tile ahead. If they lie far apart, two tiles would crowd the cache, so each row is prefetched
+# along itself. Both numbers are bytes.
+_LONG_PITCH, _AHEAD_IN_ROW = 2048, 256
 
 
 class _Keys:
@@ -84,7 +85,7 @@ def column_loop(
         return streams[2 * slot + 1]
 
     def ahead(slot: int) -> Value:
-        return (pitch(slot) < _LONG_ROW_BYTES).select(pitch(slot) * TILE_ROWS, _AHEAD_IN_ROW)
+        return (pitch(slot).absolute() < _LONG_PITCH).select(pitch(slot) * TILE_ROWS, _AHEAD_IN_ROW)
 
     with b.loop(0, rows, TILE_ROWS) as top, b.loop(0, (count + (group - 1)) // group) as index:
         tile = b.variable(b.constant(0, tile_bits, group))

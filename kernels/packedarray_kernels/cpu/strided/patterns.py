@@ -135,7 +135,7 @@ def read_pattern(
 
         def decoded(k: Value, width: int, count: int) -> Value:
             at = source + (k >> 3) * width
-            # The next batch is fetched on any processor: reads come in bursts, between which its prefetcher would rest.
+            # If the source is read in place, this fetches the next batch. Even AMD's processors gain by that.
             (at + batch * pattern.advance * bits // 8).prefetch(count * width // 8)
             if not pattern.is_big:
                 return codec.decode(at, Element("u", width), count)

@@ -25,7 +25,7 @@ Committer: TypeAlias = Callable[[Value, Sequence[Value], Sequence[Value]], None]
 
 _TABLE_WORDS = 128  # The masks of `write_words` repeat within this many words.
 _LEAST_TABLE_USES = 3
-_STEPPED_BATCH = 1024  # The elements in a draft of `write_stepped`.
+_STEPPED_BATCH = 1024  # The elements that `write_stepped` packs in its buffer at a time.
 _AHEAD = 24  # Atomics wait for memory one at a time, so elements are fetched this far ahead.
 
 
@@ -260,7 +260,7 @@ def write_stepped(
     at_the_end = 2 + 8 * codec.OVERREAD // wide.bits  # So that no read passes the last element.
     done = (shift + bits <= wide.bits).select(count.minimum(here.left_in_row - at_the_end).maximum(0) & -group, 0)
     shifts = b.splat(shift.resize(wide.unpacked.bits), group)
-    # Packing stores bytes that it then corrects, and another thread may be reading the gaps. So it makes a draft.
+    # Packing stores bytes that it then corrects, and another thread may be reading the gaps. So it goes to a buffer.
     draft = b.scratch(_STEPPED_BATCH * wide.bits // 8 + codec.OVERWRITE)
     with b.loop(0, done, _STEPPED_BATCH) as first:
         length = (done - first).minimum(_STEPPED_BATCH)

@@ -9,7 +9,7 @@ from packedarray_kernels.core.device import Form, View
 from packedarray_kernels.core.programs import Masked, Operands, Plan, Refusal, Refused, Store, declined
 
 from ..._planning import transfer
-from ..._planning.cache import Kind, common_device, compiled, plan, required
+from ..._planning.cache import Kind, compiled, plan, required
 from ..._planning.operands import Array, element_of_kind
 from ..._planning.values import surely_within
 from . import element_lists
@@ -24,10 +24,9 @@ def taking(axis: int, form: Form, refused: Refused = declined) -> Plan:
 
 
 def taking_unpacked(axis: int, form: Form, indices: Kind) -> Plan:
-    """As `taking`, but it gives an ordinary array."""
-    device = common_device(form, indices)
+    """As `taking`, but it gives an ordinary array. The indices must be on the view's device."""
     value = expression.convert(expression.array(0, form.element), form.element.unpacked)
-    return required("indexing", device, Store(value, "ordinary", axis=axis), declined)
+    return required("indexing", form.device, Store(value, "ordinary", axis=axis), declined)
 
 
 def putting(axis: int, values: Kind, form: Form, refused: Refused = declined) -> Plan | None:

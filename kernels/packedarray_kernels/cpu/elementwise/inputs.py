@@ -22,10 +22,17 @@ VECTOR_RUNS = CACHE_LINE // 8
 GROUP_PAIRS = codec.LARGEST_GROUP // 2
 
 
-def fetch(stream: Pointer, index: Value, byte_count: int) -> Pointer:
-    """The address of the group with this index, where each has so many bytes. Later groups are prefetched."""
-    (stream + index * byte_count).fetch_ahead(byte_count)
-    return stream + index * byte_count
+def fetch(stream: Pointer, index: Value, byte_count: int, ahead: Value | None = None) -> Pointer:
+    """The address of the group with this index, where each has so many bytes.
+
+    Later groups are prefetched, or else what lies so many bytes ``ahead``.
+    """
+    at = stream + index * byte_count
+    if ahead is None:
+        at.fetch_ahead(byte_count)
+    else:
+        (at + ahead).prefetch(byte_count)
+    return at
 
 
 def group_size(root: Expression) -> int:
@@ -144,11 +151,8 @@ class Inputs:
         return evaluate(self.root, self.b, load, lanes=lanes, least_bits=least_bits, stored=stored)
 
     def _group_at(self, node: Expression, index: Value, byte_count: int) -> Pointer:
-        at = self.b.pointer(self._given[node.slot]) + index * byte_count
-        if self._ahead is None:
-            at.fetch_ahead(byte_count)
-        else:
-            (at + self._ahead(node.slot)).prefetch(byte_count)
+        ahead = self._ahead(node.slot) if self._ahead else None
+        at = fetch(self.b.pointer(self._given[node.slot]), index, byte_count, ahead)
         if node.is_big:
             return codec.BigStream.at(at, node.element.bits)
         return codec.Roomy(self.b, at.handle) if self._roomy else at

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..python_objects.bound import ArrayField, ObjectField
 from ..python_objects.late_code import LateCode
-from ..simd.vectors import IntegerField
+from ..simd.records import IntegerField
 from ..strided.call_operands import (
     Settings,
     Work,

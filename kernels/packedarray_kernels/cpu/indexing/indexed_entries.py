@@ -28,7 +28,8 @@ from ..python_objects.objects import Object, new_integer, thread_id
 from ..python_objects.operand_objects import KeyObject, ViewObject
 from ..runtime import team
 from ..runtime.jit import function_address
-from ..simd.vectors import IntegerField, Pointer, VectorBuilder
+from ..simd.records import IntegerField
+from ..simd.vectors import Pointer, VectorBuilder
 from . import indexed_loops
 from .indexed_loops import DRAFT_BYTES, Kinds, ListJob, Scan, drafted_loop, owned_loop, scatter_loop, tally_loop
 

@@ -18,7 +18,8 @@ from ...core.shapes import StoreMode
 from ...emit.access import Access
 from ...emit.changes import Change, is_outside
 from ...emit.llvm import LlvmMemory
-from ..simd.vectors import CACHE_LINE, IntegerField, Pointer, Record, VectorBuilder
+from ..simd.records import IntegerField, Record
+from ..simd.vectors import CACHE_LINE, Pointer, VectorBuilder
 
 # How many indices ahead to prefetch: enough to keep the memory system's queues full.
 _AHEAD = 64

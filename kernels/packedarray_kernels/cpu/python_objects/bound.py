@@ -13,7 +13,8 @@ from ...core.builder import Value
 from ...core.device import View
 from ...core.shapes import MAX_AXES, WORD_BITS
 from ..runtime.jit import Emitter, function_address, run_time_pointers
-from ..simd.vectors import Field, IntegerField, Pointer, Record
+from ..simd.records import Field, IntegerField, Record
+from ..simd.vectors import Pointer
 from . import offsets
 from .objects import Object, data_address, immortal, owned
 from .operand_objects import new_view

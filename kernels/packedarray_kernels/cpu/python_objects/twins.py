@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from ...core.builder import Value
 from ...core.programs import ByScalar, Plan
 from ...runtime.threads import HAS_GIL
-from ..simd.vectors import IntegerField, Pointer, VectorBuilder
+from ..simd.records import IntegerField
+from ..simd.vectors import Pointer, VectorBuilder
 from .bound import ArrayField, Bound, ConstantField, ObjectField
 from .objects import Object, new_instance, new_object, owned, python
 from .operand_objects import ViewObject

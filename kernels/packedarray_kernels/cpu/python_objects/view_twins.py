@@ -10,7 +10,8 @@ from ...core.device import View
 from ...core.shapes import MAX_AXES
 from ...emit.llvm import swap_bytes
 from ..runtime.jit import Emitter
-from ..simd.vectors import IntegerField, Pointer, VectorBuilder
+from ..simd.records import IntegerField
+from ..simd.vectors import Pointer, VectorBuilder
 from .bound import ConstantField, ObjectField
 from .objects import Object, new_instance, new_integer, new_object, new_tuple, owned, python
 from .operand_objects import KeyObject, ViewObject

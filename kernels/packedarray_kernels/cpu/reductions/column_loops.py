@@ -119,7 +119,5 @@ def column_loop(
         at.store(result.value)
 
     with b.when(results.address.ne(0)):
-        with b.loop(0, count & -_RESULT_LANES, _RESULT_LANES) as column:
-            finish(column, _RESULT_LANES)
-        with b.loop(count & -_RESULT_LANES, count) as column:
-            finish(column, 1)
+        for column, lanes in b.in_steps(count, _RESULT_LANES):
+            finish(column, lanes)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from ...core.builder import Value
 from ..python_objects.bound import ObjectField
 from ..simd.codec import OVERREAD
-from ..simd.vectors import IntegerField, Pointer, VectorBuilder, round_up
+from ..simd.records import IntegerField
+from ..simd.vectors import Pointer, VectorBuilder, round_up
 from ..strided.call_operands import BUFFER_BYTES, CHUNK_BYTES, GROUP, Settings, Work, each_array
 from .column_loops import PARTIAL_ROWS
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any
 
 from llvmlite import ir
 
@@ -23,8 +23,6 @@ _NEON_BYTES = 16
 # Larger scratch space comes from the heap. A call nests three functions that have any, and must fit a 128 KiB stack.
 # This much holds the three buffers of a store with one source, such as a small unpack.
 _MOST_STACK_BYTES = 31 << 10
-
-_Read = TypeVar("_Read")
 
 
 class VectorBuilder(LlvmBuilder):
@@ -66,6 +64,16 @@ class VectorBuilder(LlvmBuilder):
         first, step = goes_down.select(count - 1, 0), goes_down.select(count.like(-1), 1)
         with self.loop(0, count) as k:
             yield first + k * step
+
+    def in_steps(self, count: Value, step: int, small_step: int = 1) -> Iterator[tuple[Value, int]]:
+        """Loop up to ``count`` by a power of two, and through the rest by a smaller step.
+
+        A ``for`` over this emits its body once for each of the two loops, and gets the index and the step.
+        """
+        whole = count & -step
+        for size, low, high in [(step, count.like(0), whole), (small_step, whole, count)]:
+            with self.loop(low, high, size) as index:
+                yield index, size
 
     def zero_at_entry(self) -> Variable:
         """A 64-bit variable that is zero until it is set, on whichever path through the function."""
@@ -406,50 +414,6 @@ class Pointer:
         """Prefetch for a loop that goes up through a stream. AMD's processors do that better by themselves."""
         if not self.builder.is_amd:
             (self + PREFETCH_BYTES).prefetch(byte_count, write=write)
-
-
-class Field(Generic[_Read]):
-    """A named 64-bit field of a `Record`. Each subclass holds one kind of thing."""
-
-    def __set_name__(self, owner: type[Record], name: str) -> None:
-        assert name not in owner.fields, "a field that is declared twice would share the next one's place"
-        self.index = len(owner.fields)
-        owner.fields = {**owner.fields, name: self}
-
-    def __get__(self, record: Record, owner: type[Record]) -> _Read:
-        raise NotImplementedError
-
-    def encode(self, value: Any) -> int:
-        """What the field holds for a value that Python gives it."""
-        return int(value)
-
-
-class IntegerField(Field[Value]):
-    """A number, a truth value, or an address in memory that outlives the record."""
-
-    def __get__(self, record: Record, owner: type[Record]) -> Value:
-        return record.at[self.index]
-
-    def __set__(self, record: Record, value: Value | int) -> None:
-        record.at[self.index] = value
-
-
-class Record:
-    """A structure in memory. A subclass lists its fields as `Field` attributes."""
-
-    fields: ClassVar[dict[str, Field[Any]]] = {}
-
-    def __init__(self, at: Pointer) -> None:
-        self.at = at
-        self.b = at.builder
-
-    @classmethod
-    def in_list(cls, first: Pointer, k: Value | int) -> Self:
-        return cls(first + k * (8 * len(cls.fields)))
-
-    @classmethod
-    def on_stack(cls, b: VectorBuilder) -> Self:
-        return cls(b.scratch(8 * len(cls.fields)))
 
 
 def round_up(count: Value, multiple: int) -> Value:

@@ -24,7 +24,8 @@ from ..python_objects.bound import ArrayField, ObjectField
 from ..python_objects.objects import Object, new_integer
 from ..runtime import team
 from ..runtime.jit import Emitter
-from ..simd.vectors import CACHE_LINE, IntegerField, Pointer, Record
+from ..simd.records import IntegerField, Record
+from ..simd.vectors import CACHE_LINE, Pointer
 from . import movers
 from .movers import Movers
 from .walks import Walk

@@ -105,11 +105,10 @@ def read_unpacking(
         with b.repeat_while(lambda: taken.value < length):
             wanted = (length - taken.value).minimum(held.value.like(_GATHERED) - held.value)
             indices, values = first_index + taken.value * 8, gathered + held.value * lane_bytes
-            for together, first, stop in [(4, length.like(0), wanted & -4), (1, wanted & -4, wanted)]:
-                with b.loop(first, stop, together) as start:
-                    for k in (start + more for more in range(together)):
-                        place = row + index_at(indices + k * 8) * lane_bytes
-                        (values + k * lane_bytes).store(place.load(8 * lane_bytes))
+            for start, together in b.in_steps(wanted, 4):
+                for k in (start + more for more in range(together)):
+                    place = row + index_at(indices + k * 8) * lane_bytes
+                    (values + k * lane_bytes).store(place.load(8 * lane_bytes))
             taken.value, held.value, left.value = taken.value + wanted, held.value + wanted, left.value - wanted
             with b.when(held.value.eq(_GATHERED) | left.value.eq(0) | pitch.ne(0)):
                 with b.loop(0, held.value, group) as k:

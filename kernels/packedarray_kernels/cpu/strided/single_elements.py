@@ -76,13 +76,12 @@ class _Batch:
 
         def place_row(distance: Callable[[Value, int], Value]) -> None:
             first = (first_bit - self._origin).resize(32)
-            for lanes, low, high in [(_LANES, length.like(0), length & -_LANES), (1, length & -_LANES, length)]:
-                with b.loop(low, high, lanes) as k:
-                    bit = b.splat(first, lanes) + distance(k, lanes)
-                    # The limit also holds if another thread has changed an index since it was checked.
-                    byte = (bit >> 3).minimum(b.splat(self._last_byte, lanes), signed=False)
-                    (self.bytes + (filled.value + k) * 4).store(byte)
-                    (self.shifts + (filled.value + k) * 4).store(bit - byte * 8 & _WINDOW_BITS - 1)
+            for k, lanes in b.in_steps(length, _LANES):
+                bit = b.splat(first, lanes) + distance(k, lanes)
+                # The limit also holds if another thread has changed an index since it was checked.
+                byte = (bit >> 3).minimum(b.splat(self._last_byte, lanes), signed=False)
+                (self.bytes + (filled.value + k) * 4).store(byte)
+                (self.shifts + (filled.value + k) * 4).store(bit - byte * 8 & _WINDOW_BITS - 1)
 
         with walk.rows(start, count) as (first_bit, first_index, length):
             with b.either(walk.axis(0).list_stride.ne(0)) as (indexed, strided):
@@ -99,25 +98,16 @@ class _Batch:
         def window(at: Value) -> Pointer:
             return origin + (self.bytes + at).load(32).resize(64)
 
-        def visit(first: Value, count: int) -> None:
-            places = [first + 4 * k for k in range(count)]
-            for at, found in zip(places, [*map(window, places)], strict=True):
-                if fetch:
-                    window(at + 4 * _AHEAD).prefetch(write=True)
-                emit(at, found)
-
         if fetch:
             (self.bytes + length * 4).store(self.b.constant(0, 32, _AHEAD))
             with self.b.loop(0, length.like(4 * _AHEAD), 4) as at:
                 window(at).prefetch(write=True)
-        _unrolled(self.b, length, visit)
-
-
-def _unrolled(b: VectorBuilder, length: Value, visit: Callable[[Value, int], None]) -> None:
-    """Call ``visit(byte in a list, number of elements)`` over a list of so many elements."""
-    for together, low, high in [(_UNROLLED, length.like(0), length & -_UNROLLED), (1, length & -_UNROLLED, length)]:
-        with b.loop(low * 4, high * 4, 4 * together) as first:
-            visit(first, together)
+        for first, size in self.b.in_steps(length * 4, _UNROLLED * 4, 4):
+            places = [first + k for k in range(0, size, 4)]
+            for at, found in zip(places, [*map(window, places)], strict=True):
+                if fetch:
+                    window(at + 4 * _AHEAD).prefetch(write=True)
+                emit(at, found)
 
 
 def read_singly(
@@ -155,17 +145,14 @@ def write_singly(
     here, apart = walk.locate(start), walk.axis(0).stride >> 3
     with b.when(has_one_shift(walk) & (count < here.left_in_row)):
         shift, byte = (here.bit & 7).resize(32), b.variable(here.bit >> 3)
-
-        def store_next(first: Value, together: int) -> None:
-            for k in range(together):
-                store(first + 4 * k, b.pointer(byte.value), ~(shift.like(element.mask) << shift))
-                byte.value += apart
-
         with b.loop(0, count, _BATCH) as done:
             length = (count - done).minimum(_BATCH)
             with b.loop(0, length, _GROUP) as k:
                 (placed + k * 4).store(values(done + k) << b.splat(shift, _GROUP))
-            _unrolled(b, length, store_next)
+            for first, size in b.in_steps(length * 4, _UNROLLED * 4, 4):
+                for at in range(0, size, 4):
+                    store(first + at, b.pointer(byte.value), ~(shift.like(element.mask) << shift))
+                    byte.value += apart
         b.ir.ret(count.handle)
     with batch.each(start, count) as (done, length):
         with b.loop(0, length, _GROUP) as k:

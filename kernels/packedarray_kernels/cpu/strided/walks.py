@@ -14,7 +14,8 @@ from ...core.shapes import MAX_AXES
 from ..python_objects.objects import Object
 from ..python_objects.operand_objects import ViewObject
 from ..simd.codec import OVERREAD
-from ..simd.vectors import IntegerField, Pointer, Record, round_up
+from ..simd.records import IntegerField, Record
+from ..simd.vectors import Pointer, round_up
 
 PAGE_BITS = 8 * 4096  # No machine has smaller pages, so reading on to the end of one cannot fault.
 _INDEX_LANES = 8

@@ -203,12 +203,10 @@ def write_words(
     def write_table(word_count: Value) -> None:
         with b.either(owned.has(unit.value, word_count * 64)) as (own, shared):
             with own:
-                end, lines_end = word_count * 8, word_count * 8 & -CACHE_LINE
-                for size, low, high in [(CACHE_LINE, end.like(0), lines_end), (unit_bits // 8, lines_end, end)]:
-                    with b.loop(low, high, size) as byte:
-                        at = word_at(b, unit.value) + byte
-                        old, mask, new = (x.load(64, size // 8) for x in (at, masks + byte, values + byte))
-                        at.store(old ^ (old ^ new) & mask)
+                for byte, size in b.in_steps(word_count * 8, CACHE_LINE, unit_bits // 8):
+                    at = word_at(b, unit.value) + byte
+                    old, mask, new = (x.load(64, size // 8) for x in (at, masks + byte, values + byte))
+                    at.store(old ^ (old ^ new) & mask)
             with shared, b.loop(0, word_count, len(lanes)) as k:
                 commit(unit.value + k * 64, *([x[k + lane] for lane in lanes] for x in (masks, values)))
         unit.value += word_count * 64
